@@ -1,0 +1,65 @@
+"""The main job, as one function. `toolgrove infer` and `jobs/infer.py` call it too."""
+
+import asyncio
+import os
+import time
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from engine.runs.episode import run_here
+from engine.runs.prepare import prepare
+from engine.runs.progress import progress
+from engine.runs.records import Record
+from engine.runs.settings import Settings, load_settings
+from engine.runs.summary import Run, write_parquet
+
+
+def infer(
+    queries: Iterable[str | dict[str, Any]] | None = None,
+    *,
+    config: Settings | str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Run:
+    """Search for an answer to each query, and store the trees in `output_answer_file`.
+
+    `queries` are texts or entries of a query file; without them `input_query_file` is read. The keywords
+    are the fields of `Settings`, and they override `config`, a `Settings` or a YAML file. Bad input raises
+    `InputError` before any model call. A query that fails does not raise: see `Run.ok`.
+    """
+    started = time.monotonic()
+    if isinstance(config, Settings):
+        settings, config = {name: getattr(config, name) for name in config.model_fields_set} | settings, None
+    job = prepare(load_settings(settings, config), [queries] if isinstance(queries, str | dict) else queries)
+    records = dict(job.finished)
+    if pending := job.pending:
+        with progress(len(job.tasks), len(records), hidden=job.plan.settings.disable_tqdm) as show:
+
+            def report(record: Record) -> None:
+                records[record.query_id] = record
+                show(record)
+
+            if job.plan.settings.local:
+                _run_to_end(run_here(job.plan, job.store, pending, report))
+            else:
+                from engine.distributed.job import run_on_ray
+
+                run_on_ray(job.plan, job.store, pending, report)
+    ordered = [records.get(task.id) or Record(query_id=task.id, status="missing") for task in job.tasks]
+    write_parquet(job.store, ordered)
+    return Run(job.store, ordered, resumed=len(job.finished), seconds=time.monotonic() - started)
+
+
+def _run_to_end(work: Coroutine[Any, Any, None]) -> None:
+    """On a thread of its own, since a notebook already runs an event loop. An interrupt cancels the work."""
+    with ThreadPoolExecutor(1) as pool:
+        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        loop = runner.get_loop()
+        task = loop.create_task(work)
+        try:
+            pool.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
+            with suppress(asyncio.CancelledError):
+                pool.submit(runner.close).result()

@@ -1,0 +1,137 @@
+"""`toolgrove format`: make a prompt pack, print a prompt, or parse a reply."""
+
+import argparse
+import json
+import sys
+import typing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.cli.flags import add_settings, given_settings
+from engine.core.errors import InputError
+from engine.core.literals import encodable
+from engine.core.model import Request
+from engine.formats.base import Format
+from engine.models.text import Prompter
+from engine.runs.assembly import build_format, build_tokenizer, settle_format
+from engine.runs.plan import Plan, plan_tools
+from engine.runs.settings import FormatName, load_settings
+from engine.runs.tasks import resolve_tasks
+from engine.toolbench.histories import read_steps
+from engine.toolbench.queries import read_queries
+from engine.toolbench.wording import import_wording
+
+MAX_REPLY_BYTES = 16 << 20
+_NAMES = typing.get_args(FormatName)
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("format", help="import a prompt pack, print a prompt, or parse a reply")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    importer = actions.add_parser("import", help="make a prompt pack from your ToolBench data")
+    importer.add_argument("file", help="a ToolLLaMA training file, or an answer file")
+    importer.add_argument("--output", "-o", metavar="FILE", help="where to write the pack (default: stdout)")
+    importer.set_defaults(run=_import)
+
+    render = actions.add_parser("render", help="print the exact prompt for a query or a step of an answer")
+    render.add_argument("name", nargs="?", choices=_NAMES, help="the same as --format")
+    render.add_argument("--query_id", help="which query of --input_query_file (default: the first)")
+    render.add_argument("--answer_file", metavar="FILE", help="render a step of this answer instead")
+    render.add_argument("--step", type=int, default=1, metavar="N", help="which step, from 1")
+    render.add_argument("--with_reply", action="store_true", help="add the step's reply, as in training")
+    names = (
+        "input_query_file",
+        "format",
+        "prompt_pack",
+        "model_path",
+        "today",
+        "compat",
+        "tools",
+        "tool_root_dir",
+    )
+    add_settings(render, names)
+    render.set_defaults(run=_render)
+
+    parse = actions.add_parser("parse", help="read a reply on stdin, and print its calls as JSON")
+    parse.add_argument("name", choices=_NAMES)
+    add_settings(parse, ("model_path",))
+    parse.set_defaults(run=_parse)
+
+
+def _import(arguments: argparse.Namespace) -> int:
+    fields = import_wording(arguments.file)
+    text = yaml.safe_dump(fields, sort_keys=False, width=110)
+    if absent := [name for name in ("toolllama_note", "retry", "retry_observation") if name not in fields]:
+        print(f"{arguments.file} does not show {', '.join(absent)}; the defaults stand in", file=sys.stderr)
+    if not arguments.output:
+        sys.stdout.write(text)
+        return 0
+    try:
+        Path(arguments.output).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{arguments.output}: {error.strerror}") from None
+    return 0
+
+
+def _load(arguments: argparse.Namespace) -> tuple[Plan, Format, list[str]]:
+    settings = load_settings(given_settings(arguments), arguments.config)
+    plan = settle_format(replace(plan_tools(settings), format=arguments.name or settings.format))
+    plan = replace(plan, format="toolllama") if plan.format == "auto" else plan
+    tokenizer = build_tokenizer(settings.model_path) if settings.model_path else None
+    return plan, build_format(plan, tokenizer), tokenizer.special_tokens if tokenizer else []
+
+
+def _render(arguments: argparse.Namespace) -> int:
+    plan, format, special_tokens = _load(arguments)
+    reply = ""
+    if arguments.answer_file:
+        steps = read_steps(arguments.answer_file, compat=plan.compat)
+        if not 1 <= arguments.step <= len(steps):
+            raise InputError(f"{arguments.answer_file}: there is no step {arguments.step}; it has {len(steps)}")
+        step = steps[arguments.step - 1]
+        request = step.request
+        if arguments.with_reply:
+            # Training text has the space that ToolBench's inference leaves out.
+            plan = replace(plan, settings=plan.settings.model_copy(update={"compat": None}))
+            format = build_format(plan, None) if plan.format == "toolllama" else format
+            reply = format.supervise(step.reply)
+    elif arguments.with_reply or arguments.step != 1:
+        raise InputError("--step and --with_reply need --answer_file")
+    else:
+        request = _first_request(plan, arguments.query_id)
+    prompt = Prompter(format, special_tokens).prompt(replace(request, examples=plan.pack.exchanges()))
+    sys.stdout.buffer.write(encodable(prompt + reply).encode())
+    return 0
+
+
+def _first_request(plan: Plan, query_id: str | None) -> Request:
+    path = plan.settings.input_query_file
+    if not path:
+        raise InputError("give --input_query_file or --answer_file")
+    chosen = [query for query in read_queries(path) if query_id in (None, query.query_id)]
+    if not chosen:
+        raise InputError(f"{path}: no query has the id {query_id}")
+    (task,) = resolve_tasks(chosen[:1], plan, path)
+    tools = (*(binding.spec for binding in task.bindings), plan.pack.finish_tool())
+    return Request(plan.pack.opening(task.query, task.overview), tools)
+
+
+def _parse(arguments: argparse.Namespace) -> int:
+    _, format, _ = _load(arguments)
+    data = sys.stdin.buffer.read(MAX_REPLY_BYTES + 1)
+    if len(data) > MAX_REPLY_BYTES:
+        raise InputError(f"stdin: the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+    try:
+        completion = format.parse(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"stdin: byte {error.start} is not UTF-8") from None
+    if completion.problem:
+        print(json.dumps({"calls": None, "reason": completion.problem}))
+    else:
+        calls = [{"name": call.name, "arguments": call.values()} for call in completion.message.calls]
+        print(json.dumps({"calls": calls, "text": completion.message.content}))
+    return 0

@@ -1,0 +1,39 @@
+"""Parse the command line, run the command, and turn an expected error into one line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from engine import __version__
+from engine.cli import demo, format, infer
+from engine.cli.output import printable
+from engine.core.errors import InputError, ToolgroveError, one_line
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="toolgrove", description="A Ray engine for language models that use tools.")
+    parser.add_argument("--version", action="version", version=f"toolgrove {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (infer, demo, format):
+        module.register(commands)
+    try:
+        arguments, unknown = parser.parse_known_args(argv)
+        if unknown:
+            # The values are left out: one of them may be a key.
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+            parser.error(f"unknown flag {', '.join(flags)}" if flags else "there is a value without a flag")
+        return arguments.run(arguments)
+    except ToolgroveError as error:
+        print(f"toolgrove: {printable(one_line(error))}", file=sys.stderr)
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        print("toolgrove: interrupted; the same command resumes", file=sys.stderr)
+        return INTERRUPTED

@@ -1,0 +1,67 @@
+"""Results for a terminal. Model and tool text is printed as text: never as markup or escape codes."""
+
+import json
+import sys
+from typing import Any
+
+from rich.text import Text
+from rich.tree import Tree
+
+from engine.runs.summary import Run
+
+_MAX_LABEL = 160
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def label(text: str, style: str = "") -> Text:
+    text = " ".join(printable(text).split())
+    return Text(text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…", style)
+
+
+def print_summary(run: Run, *, as_json: bool) -> None:
+    """For people on stderr, and with `as_json` for programs on stdout."""
+    s = run.summary
+    outcomes = [f"{s[name]} {name}" for name in ("answered", "unanswered", "failed", "missing") if s[name]]
+    outcomes += [f"{s['solved']} solved"] if s["solved"] is not None else []
+    outcomes += [f"{s['resumed']} from an earlier run"] if s["resumed"] else []
+    faults = ("invented_calls", "invalid_calls", "cut_replies", "tool_errors", "trimmed_prompts", "overflows")
+    noted = [f"{s['malformed']} malformed", *(f"{s[n]} {n.replace('_', ' ')}" for n in faults if s[n])]
+    lines = [
+        f"{s['queries']} queries in {s['seconds']:.0f} s: {', '.join(outcomes)}",
+        f"{s['model_calls']} model calls, {s['tool_calls']} tool calls: {', '.join(noted)}",
+        f"{s['prompt_tokens']:,} prompt tokens ({s['cached_share']:.0%} from cache), "
+        f"{s['completion_tokens']:,} generated",
+        *(f"{count} failed: {cause}" for cause, count in s["errors"].items()),
+        f"Results: {run.folder}" + ("" if run.ok else " (the same command retries the rest)"),
+    ]
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    if as_json:
+        print(json.dumps(s))
+
+
+def answer_tree(answer: dict[str, Any]) -> Tree:
+    """An answer file's tree, or its attempts, with one branch for each call."""
+    tree = Tree(label(answer["answer_generation"]["query"], "bold"))
+    for attempt in answer.get("trys", ()):
+        children: list[dict[str, Any]] = []
+        for node in reversed(attempt["chain"]):
+            children = [{**node, "children": children}]
+        _add_nodes(tree, children)
+    if "tree" in answer:
+        _add_nodes(tree, answer["tree"]["tree"]["children"])
+    return tree
+
+
+def _add_nodes(parent: Tree, nodes: list[dict[str, Any]]) -> None:
+    for node in nodes:
+        if node["node_type"] == "Thought":
+            text = label(node["description"], "italic")
+        else:
+            name, node = node["description"], node["children"][0]
+            text = label(f"{name} {node['description']}", "red" if node["pruned"] else "cyan")
+            if name != "Finish":
+                text += Text("\n") + label(f"→ {node['observation']}", "dim")
+        _add_nodes(parent.add(text), node["children"])

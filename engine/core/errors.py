@@ -1,0 +1,45 @@
+"""Errors whose message is meant for the user: one line, with the place and the cause."""
+
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+MAX_CAUSE = 600
+MIN_SECRET = 8
+
+
+class ToolgroveError(Exception):
+    """The base of every expected error."""
+
+
+class InputError(ToolgroveError):
+    """A file, flag or reference that the user has to correct."""
+
+
+class Outage(ToolgroveError):
+    """A model or tool service did not serve a request. The query fails, and a rerun retries it."""
+
+
+class ContextOverflow(ToolgroveError):
+    """The prompt does not fit the model's context."""
+
+
+def one_line(error: BaseException) -> str:
+    """Describe any exception in one bounded line."""
+    if isinstance(error, ValidationError):
+        return "; ".join(
+            ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
+            for e in error.errors()[:5]
+        )
+    text = " ".join(str(error).split())
+    if isinstance(error, ToolgroveError):
+        return text
+    return f"{type(error).__name__}: {text}".removesuffix(": ")[:MAX_CAUSE]
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Blank out keys. Very short ones are placeholders such as `EMPTY`, and would match real words."""
+    for secret in secrets:
+        if len(secret) >= MIN_SECRET:
+            text = text.replace(secret, "[key]")
+    return text

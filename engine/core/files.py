@@ -1,0 +1,108 @@
+"""Read the user's files. Every failure is an `InputError` that names the file, the place and the cause."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.core.errors import InputError
+
+MAX_DATA_BYTES = 4 << 30
+MAX_YAML_BYTES = 1 << 20
+
+_GAP = re.compile(r"[\s\ufeff]*")
+
+
+def read_text(path: str | Path, limit: int = MAX_DATA_BYTES) -> str:
+    try:
+        if Path(path).stat().st_size > limit:
+            raise InputError(f"{path}: the file is over the limit of {limit >> 20} MiB")
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_records(path: str | Path) -> Iterator[Any]:
+    """Yield the items of a JSON array, the lines of a JSON Lines file, or a file's single value."""
+    text = read_text(path)
+    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+    def skip(position: int) -> int:
+        gap = _GAP.match(text, position)
+        return gap.end() if gap else position
+
+    def refuse(cause: str, position: int) -> InputError:
+        place = json.JSONDecodeError(cause, text, position)
+        return InputError(f"{path}: line {place.lineno}, column {place.colno}: {cause}")
+
+    position, in_array = skip(0), False
+    while position < len(text):
+        if text[position] == ("]" if in_array else "["):
+            position, in_array = skip(position + 1), not in_array
+            continue
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise refuse(f"not valid JSON: {error.msg.removesuffix(' at')}", error.pos) from None
+        except RecursionError:
+            raise refuse("the JSON is nested too deeply", position) from None
+        except ValueError as error:
+            raise refuse(str(error), position) from None
+        yield value
+        position = skip(end)
+        if in_array and text.startswith(",", position):
+            position = skip(position + 1)
+    if in_array:
+        raise refuse("not valid JSON: the array is not closed", position)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) is not value and found[key] != value:
+            raise ValueError(f"the key {key[:80]!r} appears twice in this record, with different values")
+    return found
+
+
+def read_object(path: str | Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
+    records = list(read_records(path))
+    if len(records) != 1 or not isinstance(records[0], dict):
+        raise InputError(f"{path}: expected one JSON object")
+    return records[0]
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, which YAML resolves silently, and aliases, which can expand without bound."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.MarkedYAMLError(problem="aliases are not supported", problem_mark=self.get_mark())
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    """Read a YAML mapping. An empty file is an empty mapping."""
+    try:
+        value = yaml.load(read_text(path, MAX_YAML_BYTES), _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}: line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path}: not valid YAML: {error}") from None
+    if value is not None and not isinstance(value, dict):
+        raise InputError(f"{path}: expected lines of `name: value`")
+    return {str(key): item for key, item in (value or {}).items()}

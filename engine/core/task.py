@@ -1,0 +1,35 @@
+"""One query, with everything that it refers to resolved."""
+
+import hashlib
+from dataclasses import dataclass
+
+from engine.core.tools import ToolSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """An offered tool and where its calls go: the `source` that runs it, and its `address` there.
+
+    `renamed` pairs each parameter that was renamed to be unique with the name that the tool knows.
+    """
+
+    spec: ToolSpec
+    source: str
+    address: tuple[str, ...]
+    renamed: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """`overview` is the list of tools for the system text. `expected` is an exact answer, if known."""
+
+    id: str
+    query: str
+    bindings: tuple[Binding, ...]
+    overview: str = ""
+    expected: str | None = None
+
+
+def derive_seed(*parts: object) -> int:
+    """A 31-bit seed that depends on `parts` alone: the same in every process, and accepted by every server."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1

@@ -1,0 +1,1 @@
+"""Ray: the cluster, the model deployment and the pool of search actors."""

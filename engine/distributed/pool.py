@@ -1,0 +1,69 @@
+"""Shard tasks with Ray Data over a pool of actors, each with many searches in flight."""
+
+import asyncio
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+import ray.data
+
+from engine.core.task import Task
+from engine.distributed.serving import ServedModel
+from engine.runs.assembly import build_model
+from engine.runs.episode import Episodes
+from engine.runs.plan import Plan
+from engine.runs.records import Record
+from engine.runs.store import RunStore
+
+_MAX_BLOCK_ROWS = 16
+_ACTOR_DEATHS = 5
+
+
+class SearchActor:
+    """Rows hold pickles: as Arrow structs, one task's tool parameters would appear in every other's."""
+
+    def __init__(self, plan: Plan, store: RunStore, handle: Any, in_flight: int) -> None:
+        self._store = store
+        self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan))
+        self._slots = asyncio.Semaphore(in_flight)
+
+    async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        task: Task = pickle.loads(row["task"])
+        async with self._slots:
+            # When an actor dies, Ray runs its blocks again whole, finished rows included.
+            record = await asyncio.to_thread(self._store.done, task.id) or await self._episodes.run(task)
+        return {"record": pickle.dumps(record)}
+
+
+def search_all(
+    plan: Plan, store: RunStore, tasks: Sequence[Task], handle: Any, *, in_flight: int, actors: int
+) -> Iterator[Record]:
+    """Yield each task's record, in no fixed order."""
+    each = math.ceil(in_flight / actors)
+    # An actor holds one more block than it has slots, so slots stay full even if each block is down to
+    # one long search. Blocks are small enough for the last of the work to spread over all actors.
+    rows = min(max(len(tasks) // (8 * in_flight), 1), _MAX_BLOCK_ROWS)
+    dataset = ray.data.from_items(
+        [{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=math.ceil(len(tasks) / rows)
+    )
+    context = dataset.context
+    context.enable_progress_bars = context.enable_operator_progress_bars = False
+    context.print_on_execution_start = False
+    results = dataset.map(
+        SearchActor,
+        fn_constructor_args=(plan, store, handle, each),
+        compute=ray.data.ActorPoolStrategy(
+            size=actors, max_concurrent_calls_per_actor=each + 1, max_tasks_in_flight_per_actor=each + 1
+        ),
+        num_cpus=_cpu_share(actors),
+        max_task_retries=_ACTOR_DEATHS,
+    )
+    for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+        yield from map(pickle.loads, batch["record"].to_pylist())
+
+
+def _cpu_share(actors: int) -> float:
+    """Actors mostly wait. The whole pool takes at most half of the cluster's CPUs, so it can always start."""
+    return math.floor(min(0.25, ray.cluster_resources().get("CPU", 0) / (2 * actors)) * 1e4) / 1e4

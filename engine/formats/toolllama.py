@@ -1,0 +1,97 @@
+"""ToolLLaMA: `Role: text` turns, and replies of Thought, Action and Action Input lines."""
+
+import re
+
+from engine.core.literals import literal_end
+from engine.core.messages import Call, Message, assistant
+from engine.core.model import Completion, Request
+from engine.formats import grammar
+from engine.formats.base import FormatOptions, malformed
+from engine.formats.pack import Pack
+
+_ROLES = {"system": "System", "user": "User", "tool": "Function", "assistant": "Assistant"}
+_ACTION = re.compile(r"^[ \t]*+Action:(.*)$", re.MULTILINE)
+_INPUT = re.compile(r"^[ \t]*+Action Input:\s*+(?:```\w*\s*+)?", re.MULTILINE)
+
+
+class ToolLlama:
+    stop: tuple[str, ...] = ("</s>", "\nFunction:", "\nObservation:")
+
+    def __init__(self, pack: Pack, options: FormatOptions) -> None:
+        self._pack = pack
+        # Training has a space after the colon; upstream's inference leaves it out.
+        self._cue = "Assistant:\n" if options.compat else "Assistant: \n"
+
+    def render(self, request: Request) -> str:
+        turns = request.turns()
+        if request.tools and turns[0].role != "system":
+            turns.insert(0, Message("system", ""))
+        parts, thoughts = [], ""
+        for index, message in enumerate(turns):
+            text = message.content or ""
+            if message.role == "assistant":
+                # As in training, a reply without a call joins the assistant turn that follows it.
+                if thoughts and message.calls and not message.content:
+                    text = thoughts + "\n" + _actions(message)
+                else:
+                    text = thoughts + "\n" + self.supervise(message)
+                followed = index + 1 < len(turns) and turns[index + 1].role == "assistant"
+                thoughts = text if followed and not message.calls else ""
+                if thoughts:
+                    continue
+            elif index == 0 and request.tools:
+                text = self._system(text, request)
+            parts.append(f"{_ROLES[message.role]}: {text}\n")
+        return "".join(parts) + self._cue + (thoughts[1:] + "\n" if thoughts else "")
+
+    def _system(self, text: str, request: Request) -> str:
+        pack = self._pack
+        if pack.toolllama_note_line is None:
+            text = text.rstrip("\n") + "\n" + pack.toolllama_note
+        else:
+            lines = text.split("\n")
+            lines[min(pack.toolllama_note_line, len(lines)) - 1] += pack.toolllama_note
+            text = "\n".join(lines)
+        return f"{text}\n{pack.toolllama_functions}{[tool.schema() for tool in request.tools]!r}"
+
+    def supervise(self, reply: Message) -> str:
+        thought = "Thought: " + (reply.content or "").removeprefix("Thought: ")
+        return f"{thought}\n{_actions(reply)}" if reply.calls else thought
+
+    def parse(self, text: str) -> Completion:
+        """Only the first call counts: what follows it rests on a result that the model made up."""
+        given = _INPUT.search(text)
+        actions = list(_ACTION.finditer(text, 0, given.start() if given else len(text)))
+        if not given and not actions:
+            return Completion(Message("assistant", text.strip().removeprefix("Thought:").strip()))
+        if not actions or not actions[-1].group(1).strip():
+            return malformed(text, "no `Action:` line names a function")
+        if not given:
+            return malformed(text, "the `Action Input:` line is missing")
+        thought = text[: actions[-1].start()].strip().removeprefix("Thought:").strip() or None
+        name = actions[-1].group(1).strip()
+        try:
+            call = Call(name, text[given.end() : literal_end(text, given.end())])
+            call.values()
+        except ValueError as error:
+            broken = Call(name, text[given.end() :].strip())
+            if not broken.arguments:
+                return malformed(text, "the `Action Input:` line is empty")
+            return Completion(assistant(thought, broken), problem=str(error))
+        return Completion(assistant(thought, call))
+
+    def grammar(self, request: Request) -> str:
+        indented = self._pack.toolllama_indented
+        tools = list(enumerate(request.tools))
+        actions = [grammar.quote(tool.name + "\nAction Input: ") + f" arguments_{i}" for i, tool in tools]
+        return "\n".join(
+            [
+                rf'start: "Thought:" thought "\nAction: " ({" | ".join(actions)})',
+                grammar.free_text("thought", r"[^\n]*", request),
+                *(f"arguments_{i}: {grammar.arguments(tool, indented=indented)}" for i, tool in tools),
+            ]
+        )
+
+
+def _actions(reply: Message) -> str:
+    return "\n".join(f"Action: {call.name}\nAction Input: {call.arguments}" for call in reply.calls)

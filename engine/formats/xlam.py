@@ -1,0 +1,97 @@
+"""xLAM: the whole exchange in one user message of `[BEGIN OF …]` blocks, and a JSON reply."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from engine.core.literals import dump
+from engine.core.messages import Message
+from engine.core.model import Completion, Request
+from engine.core.tools import ToolSpec
+from engine.formats import grammar
+from engine.formats.base import FormatOptions
+from engine.formats.calls import call_object, parse_json_calls
+from engine.formats.pack import Pack
+
+
+class Xlam:
+    stop: tuple[str, ...] = ()
+
+    def __init__(self, pack: Pack, options: FormatOptions) -> None:
+        self._pack = pack
+        self._options = options
+
+    def render(self, request: Request) -> str:
+        """The message inside the model's chat template, or bare if there is no template."""
+        text = self._message(request)
+        template = self._options.template
+        return template.apply([{"role": "user", "content": text}]) if template else text
+
+    def _message(self, request: Request) -> str:
+        if not request.tools:
+            return "\n\n".join(message.content or "" for message in request.messages)
+        system = "\n".join(m.content or "" for m in request.messages if m.role == "system")
+        query, *rest = (message for message in request.messages if message.role != "system")
+        blocks = [
+            ("TASK INSTRUCTION", system.rstrip("\n")),
+            ("AVAILABLE TOOLS", dump([_tool(tool) for tool in request.tools])),
+            ("FORMAT INSTRUCTION", self._pack.xlam_format),
+            *(("EXAMPLE", self._example(example)) for example in request.examples),
+            ("QUERY", query.content),
+        ]
+        text = "".join(f"[BEGIN OF {name}]\n{body}\n[END OF {name}]\n\n" for name, body in blocks)
+        if rest:
+            text += f"\n[BEGIN OF HISTORY STEPS]\n{dump(_history(rest))}\n[END OF HISTORY STEPS]\n"
+        return text
+
+    def _example(self, messages: Sequence[Message]) -> str:
+        labels = {"user": "Query", "assistant": "Reply", "tool": "Observation"}
+        return "\n".join(
+            f"{labels[m.role]}: {self.supervise(m) if m.role == 'assistant' else m.content}" for m in messages
+        )
+
+    def supervise(self, reply: Message) -> str:
+        return dump({"thought": reply.content or "", "tool_calls": [call_object(c) for c in reply.calls]})
+
+    def parse(self, text: str) -> Completion:
+        return parse_json_calls(text)
+
+    def grammar(self, request: Request) -> str:
+        more = grammar.more_calls(", ", "call", self._options.max_calls)
+        return "\n".join(
+            [
+                rf'start: "{{\"" ("thought\": \"" thought "\", \"")? "tool_calls\": [" call {more} "]}}"',
+                grammar.free_text("thought", r'[^"\\\x00-\x1f]*', request),
+                *grammar.call_rules(request.tools),
+            ]
+        )
+
+
+def _tool(tool: ToolSpec) -> dict[str, Any]:
+    """xLAM takes the bare properties. Definitions that they refer to stay beside them."""
+    entry = {**tool.schema(), "parameters": tool.parameters.get("properties", {})}
+    return entry | ({"$defs": tool.parameters["$defs"]} if "$defs" in tool.parameters else {})
+
+
+def _history(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """One step for each reply, holding its results and whatever the user said next."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if message.role == "assistant":
+            groups.append([message])
+        elif groups:
+            groups[-1].append(message)
+        else:
+            groups.append([Message("assistant"), message])
+    steps = []
+    for number, (reply, *after) in enumerate(groups, 1):
+        results = [m.content or "" for m in after if m.role == "tool"]
+        steps.append(
+            {
+                "step_id": number,
+                "thought": reply.content or "",
+                "tool_calls": [call_object(call) for call in reply.calls],
+                "next_observation": results if len(results) > 1 else "".join(results),
+                "user_input": "\n".join(m.content or "" for m in after if m.role == "user"),
+            }
+        )
+    return steps

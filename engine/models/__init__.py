@@ -1,0 +1,1 @@
+"""Things that turn a request into a completion."""

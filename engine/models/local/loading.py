@@ -1,0 +1,77 @@
+"""Load a causal model with its adapter, its RoPE scaling, and a precision that suits the device."""
+
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from engine.core.errors import InputError
+from engine.models.checkpoint import Checkpoint
+from engine.models.tokenizer import loading
+
+
+def load_model(checkpoint: Checkpoint) -> tuple[Any, int]:
+    """Return the model and its context length."""
+    device = _device(checkpoint.device)
+    transformers.logging.disable_progress_bar()
+    with loading(checkpoint.path):
+        config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+        context = set_context(config.get_text_config(), checkpoint)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.path,
+            config=config,
+            dtype=_dtype(checkpoint.dtype, device),
+            device_map=device,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise InputError(f"{checkpoint.path}: the weights lack {min(report['missing_keys'])}")
+    if checkpoint.lora_path:
+        import peft
+
+        with loading(checkpoint.lora_path):
+            model = peft.PeftModel.from_pretrained(model, checkpoint.lora_path).merge_and_unload()
+    return model.eval().requires_grad_(False), context
+
+
+def set_context(config: Any, checkpoint: Checkpoint) -> int:
+    """With `stretch`, divide RoPE positions by ⌊max length / source length⌋. Returns the context length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    trained = getattr(config, "max_position_embeddings", None) or checkpoint.max_length
+    native = trained * int(rope["factor"]) if rope.get("rope_type") == "linear" else trained
+    source = checkpoint.source_length or trained
+    factor = checkpoint.max_length // source
+    if not checkpoint.stretch or factor < 2 or (not checkpoint.source_length and native >= checkpoint.max_length):
+        return min(checkpoint.max_length, max(native, checkpoint.source_length or 0) if rope else native)
+    if rope.get("rope_type") not in ("default", "linear"):
+        has = "its own RoPE scaling" if rope else "no RoPE"
+        raise InputError(
+            f"{checkpoint.path}: the model has {has}, so its context cannot be stretched; "
+            f"leave out --max_source_sequence_length and keep --max_sequence_length within {native}"
+        )
+    config.rope_parameters = {**rope, "rope_type": "linear", "factor": float(factor)}
+    config.max_position_embeddings = source * factor
+    return source * factor
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """Most of what a GPU has left after the weights; a quarter of the free memory on a CPU."""
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0] * 0.8)
+    return psutil.virtual_memory().available // 4
+
+
+def _device(name: str) -> str:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: torch finds no GPU")
+    return "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _dtype(name: str, device: str) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

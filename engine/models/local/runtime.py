@@ -1,0 +1,100 @@
+"""The local text backend: takes requests from any event loop, and steps the model on one thread."""
+
+import asyncio
+import queue
+import threading
+from typing import Any
+
+import torch
+
+from engine.core.errors import ContextOverflow, InputError, Outage
+from engine.models.local.cache import PrefixCache
+from engine.models.local.constraint import Grammars
+from engine.models.local.generation import Generation
+from engine.models.local.loading import default_cache_bytes
+from engine.models.local.scheduler import Scheduler
+from engine.models.local.selection import choose_runner
+from engine.models.text import Text, TextRequest
+from engine.models.tokenizer import Tokenizer
+
+# No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
+_MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class LocalRuntime:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        *,
+        context: int,
+        cache_bytes: int | None = None,
+        max_batch: int = 64,
+        threads: int | None = None,
+    ) -> None:
+        self._threads = threads or torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        self.runner = choose_runner(model, context)
+        bound = (cache_bytes or default_cache_bytes(model.device)) // self.runner.bytes_per_token
+        if bound < context:
+            need = context * self.runner.bytes_per_token / 2**30
+            raise InputError(
+                f"the cache holds {bound} tokens, less than one context of {context}; "
+                f"raise --cache_gb above {need:.3g}, or lower --max_sequence_length"
+            )
+        self.cache = PrefixCache(self.runner.new_state, bound, context)
+        self._tokenizer = tokenizer
+        self._context = context
+        self._vocabulary = model.config.get_text_config().vocab_size
+        ends = getattr(model.generation_config, "eos_token_id", None)
+        ends = [tokenizer.hf.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+        self._end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
+        self._grammars: Grammars | None = None
+        self._scheduler = Scheduler(self.runner, self.cache, max_batch)
+        self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._loop, name="toolgrove-model", daemon=True)
+        self._thread.start()
+
+    async def generate(self, request: TextRequest) -> Text:
+        """Cancelling the call frees the request's place in the batch and in the cache."""
+        if not self._thread.is_alive():
+            raise Outage("the model has been closed")
+        generation = self._prepare(request)
+        self._inbox.put(generation)
+        return await asyncio.wrap_future(generation.future)
+
+    def _prepare(self, request: TextRequest) -> Generation:
+        if len(request.prompt) > self._context * _MAX_CHARACTERS_PER_TOKEN:
+            raise ContextOverflow(f"the prompt has {len(request.prompt)} characters, far beyond the context")
+        prompt = self._tokenizer.encode(request.prompt)
+        reserved = min(request.max_tokens, self._context // 4)
+        if len(prompt) + reserved > self._context:
+            raise ContextOverflow(
+                f"the prompt has {len(prompt)} tokens and the reply needs {reserved}, but the context is "
+                f"{self._context}; offer fewer tools or raise --max_sequence_length"
+            )
+        if request.grammar and self._grammars is None:
+            self._grammars = Grammars(self._tokenizer.hf, self._vocabulary, self._end_tokens)
+        return Generation(
+            request,
+            prompt,
+            max_tokens=min(request.max_tokens, self._context - len(prompt)),
+            constraint=self._grammars.start(request.grammar) if request.grammar and self._grammars else None,
+            decode=self._tokenizer.decode,
+            end_tokens=self._end_tokens,
+        )
+
+    @torch.inference_mode()
+    def _loop(self) -> None:
+        torch.set_num_threads(self._threads)
+        while True:
+            while self._scheduler.idle or not self._inbox.empty():
+                generation = self._inbox.get()
+                if generation is None:
+                    return
+                self._scheduler.waiting.append(generation)
+            self._scheduler.step()
+
+    async def aclose(self) -> None:
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)

@@ -1,0 +1,38 @@
+"""Keys for a model endpoint, and the pool file that lists several."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, SecretStr, ValidationError
+
+from engine.core.errors import InputError, one_line
+from engine.core.files import read_records
+
+
+def _fits_a_header(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("a key can hold only printable ASCII characters")
+    return SecretStr(text)
+
+
+Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+
+
+class Credential(BaseModel):
+    api_key: Key
+    api_base: str | None = None
+    organization: str | None = None
+
+
+def read_pool(path: str) -> list[Credential]:
+    pool = []
+    for number, record in enumerate(read_records(path), 1):
+        try:
+            pool.append(Credential.model_validate(record))
+        except ValidationError as error:
+            raise InputError(f"{path}: entry {number}: {one_line(error)}") from None
+        if not pool[-1].api_key.get_secret_value():
+            raise InputError(f"{path}: entry {number}: api_key is empty")
+    if not pool:
+        raise InputError(f"{path}: the file lists no key")
+    return pool

@@ -1,0 +1,1 @@
+"""Settings, one episode, and the folder that holds a run."""

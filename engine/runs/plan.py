@@ -1,0 +1,158 @@
+"""A run's settings with every reference resolved: what a worker needs to build its objects."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+
+from engine.core.errors import InputError
+from engine.formats.pack import Pack, load_pack
+from engine.models.checkpoint import Checkpoint
+from engine.models.remote.keys import Credential, read_pool
+from engine.runs.settings import Settings
+from engine.tools.loading import Reference
+
+LOCAL, CHAT, COMPLETIONS, CUSTOM = "toolllama", "chatgpt_function", "davinci", "custom"
+DEFAULT_CHAT_MODEL = "gpt-4-turbo-2024-04-09"
+DEFAULT_CONTEXT = 8192
+# The SDK sends no request without a key, and local servers take any.
+_NO_KEY = "EMPTY"
+_RELEASED = re.compile(r"toolllama", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """`backbone` is one of the four names above. `format` is None for a model that renders its own prompts."""
+
+    settings: Settings
+    pack: Pack
+    backbone: str
+    format: str | None = None
+    checkpoint: Checkpoint | None = None
+    remote_model: str = ""
+    credentials: tuple[Credential, ...] = ()
+    factory: Reference | Callable[[], Any] | None = None
+    tools: tuple[Reference | Callable[..., Any], ...] = ()
+
+    @property
+    def compat(self) -> bool:
+        return self.settings.compat == "toolbench"
+
+    @property
+    def direct(self) -> bool:
+        """Whether APIs are called through their `api.py` and not through a service."""
+        return self.settings.use_rapidapi_key or self.settings.api_customization
+
+    @property
+    def remote(self) -> bool:
+        return self.backbone in (CHAT, COMPLETIONS)
+
+    def secrets(self) -> list[str]:
+        return self.settings.secrets() + [credential.api_key.get_secret_value() for credential in self.credentials]
+
+
+def plan_tools(settings: Settings) -> Plan:
+    """The part of a plan that says what a model is shown. It names no model yet."""
+    paths = {
+        name: os.path.abspath(value)
+        for name in ("tool_root_dir", "response_schema_dir")
+        if (value := getattr(settings, name))
+    }
+    return Plan(
+        settings=settings.model_copy(update=paths),
+        pack=load_pack(settings.prompt_pack),
+        backbone=CUSTOM,
+        tools=tuple(Reference.parse(tool) if isinstance(tool, str) else tool for tool in settings.tools),
+    )
+
+
+def model_fields(settings: Settings) -> dict[str, Any]:
+    """The rest of a plan: which model, and how to reach it."""
+    backbone = settings.backbone_model
+    if not isinstance(backbone, str):
+        return {"factory": backbone}
+    if backbone not in (LOCAL, CHAT, COMPLETIONS):
+        if ":" not in backbone:
+            raise InputError(
+                f"--backbone_model {backbone}: expected {LOCAL}, {CHAT}, {COMPLETIONS} or file.py:name; "
+                "a Hugging Face model goes in --model_path"
+            )
+        return {"factory": Reference.parse(backbone)}
+    if backbone == CHAT:
+        name = settings.chatgpt_model or DEFAULT_CHAT_MODEL
+        return {"backbone": CHAT, "remote_model": name, "credentials": _credentials(settings)}
+
+    names = (
+        settings.model_path,
+        settings.lora_path,
+        settings.chatgpt_model if backbone == COMPLETIONS else None,
+    )
+    released = any(_RELEASED.search("/".join(name.rstrip("/").split("/")[-2:])) for name in names if name)
+    if released and not settings.prompt_pack and settings.format in ("auto", "toolllama"):
+        raise InputError(
+            "ToolLLaMA weights need the wording they were trained on: run `toolgrove format import "
+            "toolllama_G123_dfs_train.json --output pack.yaml` on your ToolBench data, then pass "
+            "`--prompt_pack pack.yaml` (`--prompt_pack default` uses ours instead)"
+        )
+    format = "toolllama" if settings.format == "auto" and (released or backbone == COMPLETIONS) else settings.format
+    if backbone == LOCAL:
+        return {"backbone": LOCAL, "format": format, "checkpoint": _checkpoint(settings, released)}
+    if not (served := settings.chatgpt_model or settings.model_path):
+        raise InputError("--backbone_model davinci needs --chatgpt_model, the model's name at the endpoint")
+    if format in ("xlam", "native") and not settings.model_path:
+        raise InputError(f"--format {format} needs --model_path, for the model's chat template")
+    return {
+        "backbone": COMPLETIONS,
+        "format": format,
+        "remote_model": served,
+        "credentials": _credentials(settings),
+    }
+
+
+def _checkpoint(settings: Settings, released: bool) -> Checkpoint:
+    if not settings.model_path:
+        raise InputError("--model_path is needed: a Hugging Face model's hub name or folder")
+    if settings.lora and not settings.lora_path:
+        raise InputError("--lora needs --lora_path")
+
+    def placed(path: str) -> str:
+        return os.path.abspath(path) if os.path.isdir(path) else path
+
+    return Checkpoint(
+        path=placed(settings.model_path),
+        lora_path=settings.lora_path and placed(settings.lora_path),
+        max_length=settings.max_sequence_length or DEFAULT_CONTEXT,
+        source_length=settings.max_source_sequence_length,
+        stretch=released or bool(settings.max_sequence_length or settings.max_source_sequence_length),
+        device=settings.device,
+        dtype=settings.dtype,
+    )
+
+
+def _credentials(settings: Settings) -> tuple[Credential, ...]:
+    pool = read_pool(settings.api_pool_file) if settings.api_pool_file else []
+    # The single key belongs to --base_url; without one it is not sent to a pool's endpoints.
+    if not pool or (settings.openai_key and settings.base_url):
+        pool.append(Credential(api_key=settings.openai_key or SecretStr(_NO_KEY)))
+    for credential in pool:
+        source = f"{settings.api_pool_file}: api_base" if credential.api_base else "--base_url"
+        credential.api_base = check_url(credential.api_base or settings.base_url, source)
+    return tuple(pool)
+
+
+def check_url(url: str | None, source: str) -> str:
+    """The URL is never quoted: it may hold a password."""
+    if not url:
+        raise InputError(f"{source} is needed: no host is built in")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isprintable():
+        raise InputError(f"{source} must be an http:// or https:// URL")
+    return url

@@ -1,0 +1,30 @@
+"""How one query went. The answer file holds the tree; this holds what differs from run to run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine.search.budget import Counts
+
+Status = Literal["answered", "unanswered", "failed", "missing"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    """A `failed` query has an `error` and no answer file; a `missing` one did not get to run.
+
+    `solved` is the exact check against the query's `expected`, where it has one.
+    """
+
+    query_id: str
+    status: Status
+    stop: str | None = None
+    error: str | None = None
+    final_answer: str | None = None
+    solved: bool | None = None
+    seconds: float = 0.0
+    answer_bytes: int = 0
+    counts: Counts = field(default_factory=Counts)
+
+    @property
+    def whole(self) -> bool:
+        return self.status in ("answered", "unanswered")

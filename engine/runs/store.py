@@ -1,0 +1,116 @@
+"""A run is a folder: a manifest, an answer file and a record for each query, and a Parquet summary.
+
+The answer file is written after its record, so its presence is what makes a query done.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any
+
+from engine import __version__
+from engine.core.errors import InputError
+from engine.runs.folder import Folder
+from engine.runs.records import Record
+from engine.search.budget import Counts
+from engine.toolbench.answers import answer_name
+
+FORMAT_VERSION = 1
+MANIFEST, SUMMARY, RECORDS = "manifest.json", "summary.parquet", "records"
+_WAY_OUT = "choose another folder, or pass --overwrite"
+
+
+class RunStore:
+    def __init__(self, location: str, method: str) -> None:
+        self.folder = Folder(location)
+        self._method = method
+        # `ray job submit` runs in a copy of the working folder, which Ray deletes afterwards.
+        if "/runtime_resources/working_dir_files/" in self.folder.name:
+            raise InputError(
+                f"--output_answer_file {location} is inside Ray's temporary copy of the working folder; "
+                "give an absolute path or a URI"
+            )
+
+    def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
+        """Start a run here, or check that the one which is here has the same identity."""
+        stored = self._manifest()
+        earlier = stored["settings"] if stored else {}
+        endings = tuple(answer_name("", method) for method in {self._method, earlier.get("method", self._method)})
+        answers = [name for name in self.folder.sizes() if name.endswith(endings)]
+        resuming = bool(answers) and not overwrite
+        if resuming and not stored:
+            raise InputError(f"{self.folder.name}: it holds answers but no {MANIFEST}; {_WAY_OUT}")
+        if resuming:
+            # A setting that a later release adds is absent here, and is not a difference.
+            changes = [f"{k} was {v}, now {identity[k]}" for k, v in earlier.items() if identity.get(k, v) != v]
+            if changes:
+                raise InputError(
+                    f"{self.folder.name}: it holds a run with other settings ({'; '.join(changes)}); {_WAY_OUT}"
+                )
+        self.folder.create(RECORDS)
+        if not resuming:
+            records = [f"{RECORDS}/{name}" for name in self.folder.sizes(RECORDS)] if stored else []
+            for name in (*answers, *records):
+                self.folder.delete(name)
+            manifest = {"toolgrove_run": FORMAT_VERSION, "created_by": __version__, "settings": identity}
+            self.folder.write(MANIFEST, _encode(manifest))
+
+    def _manifest(self) -> dict[str, Any] | None:
+        data = self.folder.read(MANIFEST)
+        if data is None:
+            return None
+        manifest = _decode(data)
+        if "toolgrove_run" in manifest and manifest["toolgrove_run"] != FORMAT_VERSION:
+            raise InputError(
+                f"{self.folder.name}/{MANIFEST}: run format {manifest['toolgrove_run']} needs a later release"
+            )
+        if "toolgrove_run" not in manifest or not isinstance(manifest.get("settings"), dict):
+            raise InputError(f"{self.folder.name}/{MANIFEST}: not the manifest of a run; choose another folder")
+        return manifest
+
+    def finished(self, ids: Iterable[str]) -> dict[str, Record]:
+        """The records of those queries that have a whole answer."""
+        sizes = self.folder.sizes()
+        found = {}
+        for query_id in ids:
+            size = sizes.get(answer_name(query_id, self._method))
+            record = self.record(query_id) if size else None
+            if record and record.whole and (size == record.answer_bytes or self.answer(query_id)):
+                found[query_id] = record
+        return found
+
+    def done(self, query_id: str) -> Record | None:
+        """The record of a query that has a whole answer."""
+        record = self.record(query_id)
+        return record if record and record.whole and self.answer(query_id) else None
+
+    def record(self, query_id: str) -> Record | None:
+        fields = _decode(self.folder.read(f"{RECORDS}/{query_id}.json"))
+        try:
+            return Record(**fields | {"counts": Counts(**fields["counts"])})
+        except (KeyError, TypeError):
+            return None
+
+    def answer(self, query_id: str) -> dict[str, Any] | None:
+        return _decode(self.folder.read(answer_name(query_id, self._method))) or None
+
+    def save(self, record: Record, answer: dict[str, Any] | None = None) -> Record:
+        data = _encode(answer) if answer else b""
+        record = replace(record, answer_bytes=len(data))
+        self.folder.write(f"{RECORDS}/{record.query_id}.json", _encode(asdict(record)))
+        if data:
+            self.folder.write(answer_name(record.query_id, self._method), data)
+        return record
+
+
+def _encode(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, indent=2).encode()
+
+
+def _decode(data: bytes | None) -> dict[str, Any]:
+    """Empty for a file that is missing or damaged."""
+    try:
+        value = json.loads(data or b"{}")
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}

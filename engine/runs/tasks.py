@@ -1,0 +1,75 @@
+"""Resolve queries into tasks: find every tool that a query names, and give each a unique name."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+from engine.core.errors import InputError
+from engine.core.task import Binding, Task
+from engine.core.tools import FINISH
+from engine.runs.assembly import build_python_tools
+from engine.runs.plan import Plan
+from engine.toolbench.names import identifier, standardize
+from engine.toolbench.queries import ApiEntry, Query
+from engine.toolbench.schemas import bind_api, overview
+from engine.toolbench.tool_files import ToolDirectory
+from engine.tools import python
+
+
+def resolve_tasks(queries: Iterable[Query], plan: Plan, source: str) -> list[Task]:
+    """`source` names the query file in messages."""
+    resolver = _Resolver(plan)
+    tasks = []
+    for query in queries:
+        try:
+            tasks.append(resolver.task(query))
+        except InputError as error:
+            raise InputError(f"{source}: query {query.query_id}: {error}") from None
+    return tasks
+
+
+class _Resolver:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        root = plan.settings.tool_root_dir
+        self._directory = ToolDirectory(root) if root else None
+        functions = build_python_tools(plan).functions
+        self._python = {name: Binding(f.spec, python.SOURCE, (name,)) for name, f in functions.items()}
+        self._known: dict[str, Binding] = {}
+        self._intern = cache(lambda text: text)
+
+    def task(self, query: Query) -> Task:
+        """A query gets its `api_list` and its `tools`; with neither, it gets every Python tool."""
+        bindings: dict[str, Binding] = {}
+        for name in self._python if query.tools is None and not query.api_list else query.tools or ():
+            if name not in self._python:
+                raise InputError(f"no Python tool is named {name}; --tools gives {', '.join(self._python) or 'none'}")
+            bindings[name] = self._python[name]
+        listed = {(e.category_name, e.tool_name, e.api_name): e for e in query.api_list or ()}
+        entries = [self._directory.document(e) if self._directory else e for e in listed.values()]
+        for entry in entries:
+            binding = self._bind(entry, bindings)
+            bindings[binding.spec.name] = binding
+        if not bindings and query.tools is None:
+            raise InputError("it has no api_list, and no --tools are given")
+        text = self._intern(overview(entries, compat=self._plan.compat))
+        return Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected)
+
+    def _bind(self, entry: ApiEntry, taken: dict[str, Binding]) -> Binding:
+        """A Python function named `<api>_for_<tool>` or `<api>` serves the API, and can document it too."""
+        api = identifier(entry.api_name)
+        names = (f"{api}_for_{standardize(entry.tool_name)}", api)
+        function = next((self._python[name] for name in names if name in self._python), None)
+        if not entry.documented and function is None:
+            where = (
+                f"{self._directory.file_of(entry)} does not exist or does not list it"
+                if self._directory
+                else "no --tool_root_dir is given"
+            )
+            raise InputError(f"the API {entry.api_name!r} of {entry.tool_name!r} has no inline docs, and {where}")
+        binding = bind_api(entry, self._plan.pack, {*taken, FINISH}, compat=self._plan.compat)
+        if function:
+            spec = binding.spec if entry.documented else replace(function.spec, name=binding.spec.name)
+            binding = replace(function, spec=spec, renamed=binding.renamed)
+        # Queries share few distinct APIs, so one copy of each keeps a large file small in memory.
+        return self._known.setdefault(repr(binding), binding)

@@ -1,0 +1,1 @@
+"""One `expand` step, and the strategies that choose where to apply it."""

@@ -1,0 +1,1 @@
+"""Built-in suites and their exact scorers."""

@@ -1,0 +1,53 @@
+"""The records of a made-up garden depot. No model can know them, so an answer has to come from a call."""
+
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_PRICES = {
+    "rake": 14,
+    "shovel": 23,
+    "hose": 31,
+    "ladder": 87,
+    "bucket": 6,
+    "lantern": 19,
+    "axe": 42,
+    "rope": 11,
+}
+_STOCK = {
+    "rake": 52,
+    "shovel": 17,
+    "hose": 64,
+    "ladder": 5,
+    "bucket": 120,
+    "lantern": 38,
+    "axe": 9,
+    "rope": 73,
+}
+_ORDERS = {"A17": "hose", "B42": "ladder", "C08": "bucket", "D55": "lantern", "E31": "axe", "G90": "rope"}
+
+
+def get_price(item: str) -> int:
+    """The price of one item."""
+    return _look_up(_PRICES, item.lower(), "item")
+
+
+def get_stock(item: str) -> int:
+    """How many of an item are in stock."""
+    return _look_up(_STOCK, item.lower(), "item")
+
+
+def get_order_item(order: str) -> str:
+    """The item that an order is for."""
+    return _look_up(_ORDERS, order.upper(), "order")
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiply two numbers."""
+    return a * b
+
+
+def _look_up(table: dict[str, T], key: str, kind: str) -> T:
+    if key not in table:
+        raise LookupError(f"there is no {kind} {key!r}; use one of {', '.join(table)}")
+    return table[key]

@@ -1,0 +1,1 @@
+"""Every ToolBench file format, name rule and legacy quirk."""

@@ -1,0 +1,61 @@
+"""Call APIs through the `api.py` files of a tool directory."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from engine.core.errors import InputError, one_line
+from engine.core.files import read_text
+from engine.core.task import derive_seed
+from engine.core.tools import Code, Observation
+from engine.toolbench.replies import error_in, keep_known, observe, response_schema
+from engine.toolbench.tool_files import tool_path
+from engine.tools.loading import run_source
+from engine.tools.python import invoke
+
+_MAX_RESPONSE = 2048
+
+
+class DirectApis:
+    """With a `rapidapi_key`, each function also gets it as `toolbench_rapidapi_key`."""
+
+    def __init__(
+        self, root: str, *, rapidapi_key: str | None, compression: str, schema_root: str | None, compat: bool
+    ) -> None:
+        self._root = root
+        self._extra = {} if rapidapi_key is None else {"toolbench_rapidapi_key": rapidapi_key}
+        self._compression = compression
+        self._schema_root = schema_root
+        self._compat = compat
+        self._modules: dict[Path, ModuleType] = {}
+        self._found: dict[tuple[str, ...], tuple[Callable[..., Any], Any]] = {}
+
+    def find(self, address: tuple[str, ...]) -> tuple[Callable[..., Any], Any]:
+        """An API's function and its response schema. Raises `InputError`."""
+        if address not in self._found:
+            category, tool, api = address
+            path = tool_path(self._root, category, tool) / "api.py"
+            if path not in self._modules:
+                self._modules[path] = run_source(str(path), read_text(path))
+            function = vars(self._modules[path]).get(api)
+            if not callable(function):
+                raise InputError(f"{path}: there is no function {api}")
+            self._found[address] = function, self._schema_root and response_schema(self._schema_root, address)
+        return self._found[address]
+
+    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+        function, schema = self.find(address)
+        async with asyncio.timeout(timeout):
+            try:
+                result = await invoke(function, arguments | self._extra)
+            except Exception as error:
+                code = Code.OK if self._compat else Code.TOOL_ERROR
+                return Observation.failure(f"Function executing error... {one_line(error)}", code)
+        error_text = error_in(result, compat=self._compat)
+        # The coin of `random` is seeded by the call, so that a run can be repeated.
+        heads = derive_seed(address, arguments) % 2 == 0
+        if self._compression == "filter" or (self._compression == "random" and heads):
+            result = keep_known(result, schema)
+        return observe({"error": error_text, "response": str(result)[:_MAX_RESPONSE]}, compat=self._compat)

@@ -1,0 +1,1 @@
+"""Tool sources, and the toolbox that routes a call to its tool."""
