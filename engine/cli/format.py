@@ -98,7 +98,7 @@ def _render(arguments: argparse.Namespace) -> int:
             # Training text has the space that ToolBench's inference leaves out.
             plan = replace(plan, settings=plan.settings.model_copy(update={"compat": None}))
             format = build_format(plan, None) if plan.format == "toolllama" else format
-            reply = format.supervise(step.reply)
+            reply = format.supervise(step.reply, request.messages[-1])
     elif arguments.with_reply or arguments.step != 1:
         raise InputError("--step and --with_reply need --answer_file")
     else:

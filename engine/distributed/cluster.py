@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from engine.core.errors import InputError, one_line
@@ -46,7 +47,7 @@ def _joined(address: str) -> Iterator[None]:
     if "://" in address:
         raise InputError("the Ray address must be a cluster's host:port; from outside it, use `ray job submit`")
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        _init(address=address)
     except Exception as error:
         raise InputError(f"no Ray cluster answers at {address}: {one_line(error)}") from None
     try:
@@ -74,17 +75,29 @@ def _embedded() -> Iterator[None]:
         try:
             with patch.dict(os.environ, HOME=home):
                 os.environ.pop("RAY_ADDRESS", None)
-                ray.init(
+                _init(
                     address="local",
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     runtime_env=workers,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
                 )
             yield
         finally:
             ray.shutdown()
+
+
+def _init(**options: Any) -> None:
+    """Ray's core reports, as an error, how Ray Data starts its actors; and it announces being told not to."""
+    import ray
+
+    level = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+    with patch.dict(os.environ, level), open(os.devnull, "wb") as null, ExitStack() as restore:
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            restore.callback(os.close, saved)
+            restore.callback(os.dup2, saved, descriptor)
+            os.dup2(null.fileno(), descriptor)
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 
 
 def _started_here() -> str | None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import pickle
 from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 import ray
@@ -18,7 +19,7 @@ from engine.runs.records import Record
 from engine.runs.store import RunStore
 
 _MAX_BLOCK_ROWS = 16
-_ACTOR_DEATHS = 5
+_SUSPECT, _ALONE = "suspect", "alone"
 
 
 class SearchActor:
@@ -27,14 +28,41 @@ class SearchActor:
     def __init__(self, plan: Plan, store: RunStore, handle: Any, in_flight: int) -> None:
         self._store = store
         self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan))
+        self._in_flight = in_flight
         self._slots = asyncio.Semaphore(in_flight)
+        self._gathering = asyncio.Lock()
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
 
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         task: Task = pickle.loads(row["task"])
         async with self._slots:
-            # When an actor dies, Ray runs its blocks again whole, finished rows included.
-            record = await asyncio.to_thread(self._store.done, task.id) or await self._episodes.run(task)
-        return {"record": pickle.dumps(record)}
+            record = await (self._run_after_crash(task) if self._restarted else self._episodes.run(task))
+        return {"record": pickle.dumps(record or await self._run_alone(task))}
+
+    async def _run_after_crash(self, task: Task) -> Record | None:
+        """Ray runs a dead actor's blocks again whole, and for ever. Returns None for a task to run alone.
+
+        A task that was running at a second crash is a suspect. One that crashes the actor alone is set aside.
+        """
+        if record := await asyncio.to_thread(self._store.done, task.id):
+            return record
+        mark = await asyncio.to_thread(self._store.mark, task.id)
+        if mark == _ALONE:
+            record = Record(query_id=task.id, status="failed", error="the query crashes the process that runs it")
+            return await asyncio.to_thread(self._store.save, record)
+        return None if mark else await self._run_marked(task, _SUSPECT)
+
+    async def _run_alone(self, task: Task) -> Record:
+        async with self._gathering, AsyncExitStack() as held:
+            for _ in range(self._in_flight):
+                await held.enter_async_context(self._slots)
+            return await self._run_marked(task, _ALONE)
+
+    async def _run_marked(self, task: Task, mark: str) -> Record:
+        await asyncio.to_thread(self._store.set_mark, task.id, mark)
+        record = await self._episodes.run(task)
+        await asyncio.to_thread(self._store.set_mark, task.id, "")
+        return record
 
 
 def search_all(
@@ -58,7 +86,6 @@ def search_all(
             size=actors, max_concurrent_calls_per_actor=each + 1, max_tasks_in_flight_per_actor=each + 1
         ),
         num_cpus=_cpu_share(actors),
-        max_task_retries=_ACTOR_DEATHS,
     )
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
         yield from map(pickle.loads, batch["record"].to_pylist())

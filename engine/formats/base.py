@@ -18,8 +18,8 @@ class Format(Protocol):
         """The prompt, up to the point where the reply begins."""
         ...
 
-    def supervise(self, reply: Message) -> str:
-        """The text that follows the prompt when the model gives this reply, less the end token."""
+    def supervise(self, reply: Message, previous: Message | None = None) -> str:
+        """The text that follows the prompt, whose last message is `previous`, less the end token."""
         ...
 
     def parse(self, text: str) -> Completion: ...

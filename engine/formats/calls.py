@@ -10,7 +10,7 @@ from engine.formats.base import malformed
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _OTHER_KEYS = {"name", "id", "type"}
-_FENCE = re.compile(r"```\w*\s*+(.*)```", re.DOTALL)
+_FENCE = re.compile(r"```\w*")
 _OPENS_CALLS = re.compile(r"""\[\s*+(?:[{\]]|\Z)|\{\s*+(?:["']|\Z)""")
 
 
@@ -57,8 +57,8 @@ def parse_json_calls(text: str, lead: str = "") -> Completion:
     body = body.strip()
     marked = bool(lead) and body.startswith(lead)
     body = body.removeprefix(lead).strip()
-    if fenced := _FENCE.fullmatch(body):
-        body = fenced.group(1).strip()
+    if fence := _FENCE.match(body):
+        body = body[fence.end() :].removesuffix("```").strip()
     if not marked and not _OPENS_CALLS.match(body):
         if '"tool_calls"' in body:
             return malformed(text, "the reply must be the JSON alone")

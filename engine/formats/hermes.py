@@ -42,7 +42,7 @@ class Hermes:
             return f"<tool_response>\n{message.content}\n</tool_response>"
         return self.supervise(message)
 
-    def supervise(self, reply: Message) -> str:
+    def supervise(self, reply: Message, previous: Message | None = None) -> str:
         calls = [f"{OPEN}\n{dump(call_object(call))}\n{CLOSE}" for call in reply.calls]
         return "\n".join([reply.content, *calls] if reply.content else calls)
 

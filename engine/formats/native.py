@@ -44,7 +44,7 @@ class Native:
         tools = [tool.wrapped() for tool in request.tools] or None
         return self._template.apply([_turn(message) for message in request.turns()], tools)
 
-    def supervise(self, reply: Message) -> str:
+    def supervise(self, reply: Message, previous: Message | None = None) -> str:
         return _reply_text(self._template, reply)
 
     def parse(self, text: str) -> Completion:

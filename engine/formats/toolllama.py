@@ -9,7 +9,7 @@ from engine.formats import grammar
 from engine.formats.base import FormatOptions, malformed
 from engine.formats.pack import Pack
 
-_ROLES = {"system": "System", "user": "User", "tool": "Function", "assistant": "Assistant"}
+_ROLES = {"system": "System", "user": "User", "tool": "Function"}
 _ACTION = re.compile(r"^[ \t]*+Action:(.*)$", re.MULTILINE)
 _INPUT = re.compile(r"^[ \t]*+Action Input:\s*+(?:```\w*\s*+)?", re.MULTILINE)
 
@@ -26,23 +26,16 @@ class ToolLlama:
         turns = request.turns()
         if request.tools and turns[0].role != "system":
             turns.insert(0, Message("system", ""))
-        parts, thoughts = [], ""
+        parts = []
         for index, message in enumerate(turns):
-            text = message.content or ""
+            previous = turns[index - 1] if index else None
             if message.role == "assistant":
-                # As in training, a reply without a call joins the assistant turn that follows it.
-                if thoughts and message.calls and not message.content:
-                    text = thoughts + "\n" + _actions(message)
-                else:
-                    text = thoughts + "\n" + self.supervise(message)
-                followed = index + 1 < len(turns) and turns[index + 1].role == "assistant"
-                thoughts = text if followed and not message.calls else ""
-                if thoughts:
-                    continue
-            elif index == 0 and request.tools:
-                text = self._system(text, request)
-            parts.append(f"{_ROLES[message.role]}: {text}\n")
-        return "".join(parts) + self._cue + (thoughts[1:] + "\n" if thoughts else "")
+                parts.append(("" if _is_thought(previous) else "Assistant: \n") + self.supervise(message, previous))
+            else:
+                text = message.content or ""
+                text = self._system(text, request) if index == 0 and request.tools else text
+                parts.append(f"{_ROLES[message.role]}: {text}")
+        return "\n".join(parts) + "\n" + ("" if _is_thought(turns[-1]) else self._cue)
 
     def _system(self, text: str, request: Request) -> str:
         pack = self._pack
@@ -54,7 +47,9 @@ class ToolLlama:
             text = "\n".join(lines)
         return f"{text}\n{pack.toolllama_functions}{[tool.schema() for tool in request.tools]!r}"
 
-    def supervise(self, reply: Message) -> str:
+    def supervise(self, reply: Message, previous: Message | None = None) -> str:
+        if _is_thought(previous) and reply.calls and not reply.content:
+            return _actions(reply)
         thought = "Thought: " + (reply.content or "").removeprefix("Thought: ")
         return f"{thought}\n{_actions(reply)}" if reply.calls else thought
 
@@ -91,6 +86,11 @@ class ToolLlama:
                 *(f"arguments_{i}: {grammar.arguments(tool, indented=indented)}" for i, tool in tools),
             ]
         )
+
+
+def _is_thought(message: Message | None) -> bool:
+    """As in training, a reply without a call leaves its turn open, and the next reply continues it."""
+    return message is not None and message.role == "assistant" and not message.calls
 
 
 def _actions(reply: Message) -> str:

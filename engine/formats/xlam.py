@@ -49,7 +49,7 @@ class Xlam:
             f"{labels[m.role]}: {self.supervise(m) if m.role == 'assistant' else m.content}" for m in messages
         )
 
-    def supervise(self, reply: Message) -> str:
+    def supervise(self, reply: Message, previous: Message | None = None) -> str:
         return dump({"thought": reply.content or "", "tool_calls": [call_object(c) for c in reply.calls]})
 
     def parse(self, text: str) -> Completion:

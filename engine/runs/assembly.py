@@ -1,6 +1,7 @@
 """Turn a plan into objects. Only this module names implementations, and it imports the heavy ones late."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from engine.core.errors import InputError, ToolgroveError, one_line
@@ -96,11 +97,9 @@ def _local_model(plan: Plan, threads: int | None) -> Model:
     settings = plan.settings
     tokenizer = build_tokenizer(plan.checkpoint.path)
     format = build_format(plan, tokenizer)
-    weights, context = load_model(plan.checkpoint)
     runtime = LocalRuntime(
-        weights,
+        partial(load_model, plan.checkpoint),
         tokenizer,
-        context=context,
         cache_bytes=max(int(settings.cache_gb * 2**30), 1) if settings.cache_gb else None,
         max_batch=settings.max_batch_size,
         threads=threads,

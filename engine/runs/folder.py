@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from engine.core.errors import InputError, ToolgroveError
+from engine.core.errors import InputError
 
-_PARTIAL = ".partial"
+#: Emptied whenever a run starts.
+SCRATCH = ".partial"
 
 
-class StorageError(ToolgroveError):
+class StorageError(InputError):
     """The folder cannot be read or written."""
 
 
@@ -36,9 +37,9 @@ class Folder:
     def create(self, *subfolders: str) -> None:
         """Make the folders, and clear away what a killed writer left half done."""
         with self._errors(""):
-            for name in (*subfolders, _PARTIAL):
+            for name in (*subfolders, SCRATCH):
                 self._fs.create_dir(f"{self._path}/{name}")
-            self._fs.delete_dir_contents(f"{self._path}/{_PARTIAL}")
+            self._fs.delete_dir_contents(f"{self._path}/{SCRATCH}")
 
     def sizes(self, subfolder: str = "") -> dict[str, int]:
         """The files directly in a folder, with their sizes."""
@@ -55,7 +56,7 @@ class Folder:
 
     def write(self, name: str, data: bytes) -> None:
         """A reader sees the old file, no file or the whole new one."""
-        partial = f"{_PARTIAL}/{uuid.uuid4().hex}"
+        partial = f"{SCRATCH}/{uuid.uuid4().hex}"
         with self._errors(name):
             try:
                 with self._open("output", partial) as stream:

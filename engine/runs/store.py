@@ -10,7 +10,7 @@ from typing import Any
 
 from engine import __version__
 from engine.core.errors import InputError
-from engine.runs.folder import Folder
+from engine.runs.folder import SCRATCH, Folder
 from engine.runs.records import Record
 from engine.search.budget import Counts
 from engine.toolbench.answers import answer_name
@@ -83,6 +83,13 @@ class RunStore:
         """The record of a query that has a whole answer."""
         record = self.record(query_id)
         return record if record and record.whole and self.answer(query_id) else None
+
+    def mark(self, query_id: str) -> str:
+        """A note on a query that outlives the process which set it, but not the run."""
+        return (self.folder.read(f"{SCRATCH}/{query_id}.mark") or b"").decode()
+
+    def set_mark(self, query_id: str, mark: str) -> None:
+        self.folder.write(f"{SCRATCH}/{query_id}.mark", mark.encode())
 
     def record(self, query_id: str) -> Record | None:
         fields = _decode(self.folder.read(f"{RECORDS}/{query_id}.json"))

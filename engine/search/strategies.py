@@ -1,6 +1,7 @@
 """Where to expand next: repeated chains, DFSDT, or depth-first search over ranked siblings."""
 
 import asyncio
+import math
 import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from engine.search.ranking import rank
 
 MAX_WIDTH = 64
 MAX_ATTEMPTS = 1000
+#: How many steps to back up. Giving up blames the step before it too.
+GIVE_UP_DISTANCE, DEAD_END_DISTANCE = 2, 1
 _METHOD = re.compile(r"CoT@(?P<attempts>[0-9]{1,9})|DFS[A-Za-z0-9_]{0,40}?_w(?P<width>[0-9]{1,9})")
 
 
@@ -54,7 +57,9 @@ class DepthFirst:
         """Return how many levels to back up."""
         node.visit = next(visits)
         if _is_leaf(search, node):
-            return {Code.ANSWER: float("inf"), Code.GAVE_UP: 2}.get(node.code or Code.OK, 1)
+            if node.code == Code.ANSWER:
+                return math.inf
+            return GIVE_UP_DISTANCE if node.code == Code.GAVE_UP else DEAD_END_DISTANCE
         async for child in self._children(search, node):
             distance = await self._visit(search, child, visits)
             if distance > 1:

@@ -73,7 +73,7 @@ def _generation(search: Search, chosen: Node | None, *, tree: bool) -> Json:
         body["finish_type"] = GIVE_ANSWER if search.rules.compat else "no_answer"
     body |= {"function": [tool.schema() for tool in search.tools], "chain": []}
     if chosen or not tree:
-        body["train_messages"] = _histories(chosen) if chosen else []
+        body["train_messages"] = train_messages(chosen) if chosen else []
     return body | {"query": search.task.query}
 
 
@@ -126,7 +126,7 @@ def _nest(node: Node, chains: dict[Node, list[Json]]) -> Json:
     return children[0]
 
 
-def _histories(leaf: Node) -> list[list[Json]]:
+def train_messages(leaf: Node) -> list[list[Json]]:
     """One history for each reply on the path, ending at that reply and keeping only its latest hint."""
     path = leaf.path()
     parallel = any(len(node.results) > 1 for node in path)

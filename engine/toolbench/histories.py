@@ -8,7 +8,7 @@ from engine.core.files import read_object
 from engine.core.messages import Message
 from engine.core.model import Request
 from engine.core.tools import ToolSpec
-from engine.models.remote.chat import read_message
+from engine.models.remote.replies import read_message
 
 
 @dataclass(frozen=True, slots=True)

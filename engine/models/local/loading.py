@@ -8,6 +8,7 @@ import transformers
 
 from engine.core.errors import InputError
 from engine.models.checkpoint import Checkpoint
+from engine.models.local.linear import speed_up_linears
 from engine.models.tokenizer import loading
 
 
@@ -33,7 +34,8 @@ def load_model(checkpoint: Checkpoint) -> tuple[Any, int]:
 
         with loading(checkpoint.lora_path):
             model = peft.PeftModel.from_pretrained(model, checkpoint.lora_path).merge_and_unload()
-    return model.eval().requires_grad_(False), context
+    speed_up_linears(model.eval().requires_grad_(False))
+    return model, context
 
 
 def set_context(config: Any, checkpoint: Checkpoint) -> int:

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from engine.models.local.runner import Feed
 
 ATTENTION = "toolgrove_packed"
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 
 
 class PackedState:
@@ -106,7 +107,7 @@ class PackedRunner:
 
     def __init__(self, model: Any, context: int) -> None:
         self._model = model
-        self.step_tokens = 4096 if model.device.type == "cuda" else 512
+        self.step_tokens = GPU_STEP_TOKENS if model.device.type == "cuda" else CPU_STEP_TOKENS
         model.set_attn_implementation(ATTENTION)
         state = PackedState(1)
         step = _Step([Feed(state, [0], 1)])

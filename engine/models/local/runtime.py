@@ -3,6 +3,8 @@
 import asyncio
 import queue
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -22,18 +24,42 @@ _MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class LocalRuntime:
+    """`load` returns the model and its context length.
+
+    It runs on the model's thread too: once a second thread has used torch, OpenMP has more workers than
+    cores and puts them to sleep between operations.
+    """
+
     def __init__(
         self,
-        model: Any,
+        load: Callable[[], tuple[Any, int]],
         tokenizer: Tokenizer,
         *,
-        context: int,
         cache_bytes: int | None = None,
         max_batch: int = 64,
         threads: int | None = None,
     ) -> None:
-        self._threads = threads or torch.get_num_threads()
-        torch.set_num_threads(self._threads)
+        self._tokenizer = tokenizer
+        self._grammars: Grammars | None = None
+        self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        ready: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                if threads:
+                    torch.set_num_threads(threads)
+                self._start(*load(), cache_bytes)
+            except BaseException as error:
+                ready.set_exception(error)
+                return
+            ready.set_result(None)
+            self._serve(Scheduler(self.runner, self.cache, max_batch))
+
+        self._thread = threading.Thread(target=run, name="toolgrove-model", daemon=True)
+        self._thread.start()
+        ready.result()
+
+    def _start(self, model: Any, context: int, cache_bytes: int | None) -> None:
         self.runner = choose_runner(model, context)
         bound = (cache_bytes or default_cache_bytes(model.device)) // self.runner.bytes_per_token
         if bound < context:
@@ -43,17 +69,11 @@ class LocalRuntime:
                 f"raise --cache_gb above {need:.3g}, or lower --max_sequence_length"
             )
         self.cache = PrefixCache(self.runner.new_state, bound, context)
-        self._tokenizer = tokenizer
         self._context = context
         self._vocabulary = model.config.get_text_config().vocab_size
         ends = getattr(model.generation_config, "eos_token_id", None)
-        ends = [tokenizer.hf.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+        ends = [self._tokenizer.hf.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         self._end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
-        self._grammars: Grammars | None = None
-        self._scheduler = Scheduler(self.runner, self.cache, max_batch)
-        self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._loop, name="toolgrove-model", daemon=True)
-        self._thread.start()
 
     async def generate(self, request: TextRequest) -> Text:
         """Cancelling the call frees the request's place in the batch and in the cache."""
@@ -85,15 +105,14 @@ class LocalRuntime:
         )
 
     @torch.inference_mode()
-    def _loop(self) -> None:
-        torch.set_num_threads(self._threads)
+    def _serve(self, scheduler: Scheduler) -> None:
         while True:
-            while self._scheduler.idle or not self._inbox.empty():
+            while scheduler.idle or not self._inbox.empty():
                 generation = self._inbox.get()
                 if generation is None:
                     return
-                self._scheduler.waiting.append(generation)
-            self._scheduler.step()
+                scheduler.waiting.append(generation)
+            scheduler.step()
 
     async def aclose(self) -> None:
         self._inbox.put(None)

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from engine.core.literals import dump
-from engine.core.messages import Call, Message, assistant
+from engine.core.messages import Call, Message
 from engine.core.model import Completion, Request
 from engine.core.tools import ToolSpec
-from engine.models.remote.endpoint import Endpoint, read_usage
+from engine.models.remote.endpoint import Endpoint
+from engine.models.remote.replies import read_message, read_usage
 
 MAX_TOOLS = 128
 _MAX_NAME = 64
@@ -53,22 +54,6 @@ def alias(name: str) -> str:
         return name
     digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
     return f"{plain[: _MAX_NAME - 9]}_{digest}"
-
-
-def read_message(message: dict[str, Any], names: dict[str, str]) -> Message:
-    """Read an assistant message in either style. The server's call ids are not kept: the search gives its own."""
-    functions = [entry.get("function") or {} for entry in message.get("tool_calls") or []]
-    if not functions and message.get("function_call"):
-        functions = [message["function_call"]]
-    calls = []
-    for function in functions:
-        name, arguments = str(function.get("name") or ""), function.get("arguments")
-        text = arguments if isinstance(arguments, str) else dump({} if arguments is None else arguments)
-        calls.append(Call(names.get(name, name), text if text.strip() else "{}"))
-    content = message.get("content") or message.get("refusal")
-    if isinstance(content, list):
-        content = "".join(part.get("text", "") for part in content)
-    return assistant(content or None, *calls)
 
 
 def _function(tool: ToolSpec) -> dict[str, Any]:

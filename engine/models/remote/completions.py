@@ -1,6 +1,7 @@
 """Plain `/completions`, for a prompt that one of our formats has rendered."""
 
-from engine.models.remote.endpoint import Endpoint, read_usage
+from engine.models.remote.endpoint import Endpoint
+from engine.models.remote.replies import read_usage
 from engine.models.text import Text, TextRequest
 
 

@@ -12,7 +12,6 @@ import openai
 
 from engine.core.errors import MAX_CAUSE, ContextOverflow, Outage, redact
 from engine.core.literals import encodable
-from engine.core.model import Usage
 from engine.core.retry import MAX_WAIT, backoff
 from engine.models.remote.keys import Credential
 
@@ -109,9 +108,3 @@ class Endpoint:
     async def aclose(self) -> None:
         for key in self._keys:
             await key.client.close()
-
-
-def read_usage(reply: dict[str, Any]) -> Usage:
-    usage = reply.get("usage") or {}
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Usage(usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, cached or 0)

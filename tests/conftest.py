@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.servers import Server
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `data` (ToolBench and StableToolBench samples) and `cases`."""
+    if not os.environ.get("TOOLGROVE_TEST_DATA"):
+        pytest.skip("TOOLGROVE_TEST_DATA is not set")
+    return Path(os.environ["TOOLGROVE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in [
+        "SERVICE_URL",
+        "TOOLBENCH_KEY",
+        "RAPIDAPI_KEY",
+        "OPENAI_KEY",
+        "OPENAI_API_KEY",
+        "OPENAI_BASE_URL",
+        "API_POOL_FILE",
+        "RAY_ADDRESS",
+    ]:
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def serve():
+    """Start loopback HTTP servers: `serve(handler)`, where `handler(body)` gives a reply or (status, reply, headers)."""
+    servers = []
+
+    def start(handler):
+        servers.append(Server(handler))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Returns (exit code, stdout, stderr)."""
+    from engine.cli.main import main
+
+    def run(*arguments):
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,168 @@
+import asyncio
+from contextlib import asynccontextmanager
+from functools import partial
+
+import peft
+import pytest
+import torch
+
+from engine.core.errors import ContextOverflow, InputError
+from engine.models.checkpoint import Checkpoint, fingerprint
+from engine.models.local.loading import load_model
+from engine.models.local.packed import PackedRunner
+from engine.models.local.runtime import LocalRuntime
+from engine.models.text import TextRequest
+from tests.support.tiny import ARCHITECTURES, SMALL, plain_generate, plain_model, save_tiny, tokenizer
+
+SYSTEM = "System: You look up tides, depths and ferries for the ports of the north, one step at a time. " * 3
+STOCK = {"gemma2", "bloom", "mamba"}
+
+
+@asynccontextmanager
+async def running(path, checkpoint=None, **options):
+    runtime = LocalRuntime(partial(load_model, Checkpoint(path=path, **checkpoint or {})), tokenizer(), **options)
+    try:
+        yield runtime
+    finally:
+        await runtime.aclose()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+async def walk(runtime, session, query, tokens):
+    """Go two steps down, back up to the first for a sibling, and back to the root. Returns (prompt, result) pairs."""
+    steps = []
+
+    async def ask(prompt):
+        steps.append((prompt, await runtime.generate(TextRequest(prompt=prompt, max_tokens=tokens, session=session))))
+        return prompt + steps[-1][1].text
+
+    root = f"{SYSTEM}\nUser: {query}\nAssistant:"
+    first = await ask(root)
+    await ask(await ask(first + "\nFunction: 06:10\nAssistant:") + "\nFunction: closed\nAssistant:")
+    await ask(first + "\nFunction: 06:10\nUser: Try another way.\nAssistant:")
+    await ask(root)
+    return steps
+
+
+def walk_together(path, tokens, checkpoint=None, **options):
+    async def main():
+        async with running(path, checkpoint, **options) as runtime:
+            queries = ["Tide in Brest?", "How deep is the harbour of Oban at noon today?", "Ferry to Mull?"]
+            walks = await asyncio.gather(*(walk(runtime, str(i), q, tokens) for i, q in enumerate(queries)))
+            assert runtime.cache.in_use == 0
+            assert runtime.cache.held <= runtime.cache.bound
+            return runtime, walks
+
+    return asyncio.run(main())
+
+
+def assert_equal_to_generate(walks, model, tokens):
+    for prompt, result in (step for steps in walks for step in steps):
+        assert result.text == plain_generate(model, prompt, tokens)
+
+
+def test_a_real_model_cached_and_batched_equals_generate():
+    _, walks = walk_together(SMALL, 12)
+    assert_equal_to_generate(walks, plain_model(SMALL), 12)
+    for steps in walks:
+        first, _, _, sibling, again = (result.usage for _, result in steps)
+        assert sibling.cached > first.prompt
+        assert again.cached == again.prompt - 1
+    shared = len(tokenizer().encode(SYSTEM)) - 1
+    assert sorted(steps[0][1].usage.cached >= shared for steps in walks) == [False, True, True]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kind_of_model_equals_generate(tmp_path, architecture):
+    path = save_tiny(tmp_path, architecture)
+    runtime, walks = walk_together(path, 6)
+    assert isinstance(runtime.runner, PackedRunner) == (architecture not in STOCK)
+    assert_equal_to_generate(walks, plain_model(path), 6)
+
+
+def test_a_tight_cache_and_small_chunks_change_nothing(llama, monkeypatch):
+    monkeypatch.setattr("engine.models.local.packed.CPU_STEP_TOKENS", 16)
+    runtime, walks = walk_together(llama, 6, {"max_length": 200}, cache_bytes=256 * 260)
+    assert runtime.cache.bound == 260
+    assert_equal_to_generate(walks, plain_model(llama), 6)
+
+
+def test_a_lora_adapter_is_applied(llama, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=32)
+    adapted = peft.get_peft_model(plain_model(llama), config).eval()
+    adapted.save_pretrained(tmp_path)
+    _, walks = walk_together(llama, 6, {"lora_path": str(tmp_path)})
+    assert_equal_to_generate(walks, adapted, 6)
+    assert walks[0][0][1].text != plain_generate(plain_model(llama), walks[0][0][0], 6)
+    assert fingerprint(str(tmp_path), "adapter_config.json") != fingerprint(llama)
+
+
+def test_rope_positions_are_divided_by_the_ratio(llama):
+    _, walks = walk_together(llama, 6, {"max_length": 8192, "source_length": 2048, "stretch": True})
+    scaled = plain_model(llama, rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0})
+    assert_equal_to_generate(walks, scaled, 6)
+    assert walks[0][0][1].text != plain_generate(plain_model(llama), walks[0][0][0], 6)
+
+
+def test_rope_is_scaled_only_when_asked(llama, tmp_path):
+    assert load_model(Checkpoint(path=llama))[1] == 2048
+    assert load_model(Checkpoint(path=llama, stretch=True))[1] == 8192
+    with pytest.raises(InputError, match="no RoPE"):
+        load_model(Checkpoint(path=save_tiny(tmp_path, "gpt2"), stretch=True))
+
+
+def test_sampling_follows_the_seed_and_not_the_batch(llama):
+    async def main():
+        async with running(llama) as runtime:
+            requests = [TextRequest(prompt=SYSTEM, max_tokens=8, temperature=1, seed=seed) for seed in range(4)]
+            together = await asyncio.gather(*map(runtime.generate, requests))
+            assert [r.text for r in together] == [(await runtime.generate(request)).text for request in requests]
+            assert len({r.text for r in together}) == 4
+
+    asyncio.run(main())
+
+
+def test_a_stop_text_ends_the_reply(llama):
+    async def main():
+        async with running(llama) as runtime:
+            whole = await runtime.generate(TextRequest(prompt=SYSTEM, max_tokens=20))
+            stop = whole.text[30:36]
+            stopped = await runtime.generate(TextRequest(prompt=SYSTEM, max_tokens=20, stop=(stop,)))
+            assert whole.cut and not stopped.cut
+            assert stopped.text == whole.text.partition(stop)[0]
+            assert stopped.usage.completion < 20
+
+    asyncio.run(main())
+
+
+def test_cancelling_frees_the_cache_and_a_failed_step_spares_later_requests(llama, monkeypatch):
+    async def main():
+        async with running(llama) as runtime:
+            long = asyncio.create_task(runtime.generate(TextRequest(prompt="Go", max_tokens=2000)))
+            while not runtime.cache.in_use:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+            long.cancel()
+            with monkeypatch.context() as patch:
+                await asyncio.wait([long])
+                patch.setattr(runtime.runner, "forward", lambda feeds: torch.ones(2) @ torch.ones(3))
+                with pytest.raises(RuntimeError):
+                    await runtime.generate(TextRequest(prompt="Go", max_tokens=2))
+            assert runtime.cache.held == 0
+            assert (await runtime.generate(TextRequest(prompt="Go", max_tokens=2))).usage.completion == 2
+
+    asyncio.run(main())
+
+
+def test_what_cannot_fit_is_refused(llama):
+    async def main(**options):
+        async with running(llama, {"max_length": 64}, **options) as runtime:
+            await runtime.generate(TextRequest(prompt=SYSTEM, max_tokens=8))
+
+    with pytest.raises(ContextOverflow, match="context is 64"):
+        asyncio.run(main())
+    with pytest.raises(InputError, match="--cache_gb"):
+        asyncio.run(main(cache_bytes=1000))
