@@ -5,12 +5,13 @@ import math
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 import ray
 import ray.data
 
-from engine.core.task import Task
+from engine.core.task import Binding, Task
 from engine.distributed.serving import ServedModel
 from engine.runs.assembly import build_model
 from engine.runs.episode import Episodes
@@ -23,10 +24,11 @@ _SUSPECT, _ALONE = "suspect", "alone"
 
 
 class SearchActor:
-    """Rows hold pickles: as Arrow structs, one task's tool parameters would appear in every other's."""
+    """A row holds a task less its tools, and their places in `bindings`: queries share few distinct tools."""
 
-    def __init__(self, plan: Plan, store: RunStore, handle: Any, in_flight: int) -> None:
+    def __init__(self, plan: Plan, store: RunStore, bindings: list[Binding], handle: Any, in_flight: int) -> None:
         self._store = store
+        self._bindings = bindings
         self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan))
         self._in_flight = in_flight
         self._slots = asyncio.Semaphore(in_flight)
@@ -34,7 +36,8 @@ class SearchActor:
         self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
 
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        task: Task = pickle.loads(row["task"])
+        bare, places = pickle.loads(row["task"])
+        task: Task = replace(bare, bindings=tuple(self._bindings[place] for place in places))
         async with self._slots:
             record = await (self._run_after_crash(task) if self._restarted else self._episodes.run(task))
         return {"record": pickle.dumps(record or await self._run_alone(task))}
@@ -73,15 +76,18 @@ def search_all(
     # An actor holds one more block than it has slots, so slots stay full even if each block is down to
     # one long search. Blocks are small enough for the last of the work to spread over all actors.
     rows = min(max(len(tasks) // (8 * in_flight), 1), _MAX_BLOCK_ROWS)
+    bindings = {id(binding): binding for task in tasks for binding in task.bindings}
+    places = {key: place for place, key in enumerate(bindings)}
     dataset = ray.data.from_items(
-        [{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=math.ceil(len(tasks) / rows)
+        [{"task": pickle.dumps((replace(t, bindings=()), [places[id(b)] for b in t.bindings]))} for t in tasks],
+        override_num_blocks=math.ceil(len(tasks) / rows),
     )
     context = dataset.context
     context.enable_progress_bars = context.enable_operator_progress_bars = False
     context.print_on_execution_start = False
     results = dataset.map(
         SearchActor,
-        fn_constructor_args=(plan, store, handle, each),
+        fn_constructor_args=(plan, store, list(bindings.values()), handle, each),
         compute=ray.data.ActorPoolStrategy(
             size=actors, max_concurrent_calls_per_actor=each + 1, max_tasks_in_flight_per_actor=each + 1
         ),

@@ -72,9 +72,11 @@ def deployed(plan: Plan, name: str, *, replicas: int, gpu: bool, in_flight: int,
         name="model",
         num_replicas=replicas,
         ray_actor_options={"num_cpus": 0, "num_gpus": int(gpu)},
-        # A replica never turns a request away, since it would then go where its prefix is not cached.
+        # A request waits for its own replica, however busy: another would not have its prefix.
         max_ongoing_requests=2 * in_flight,
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": 0}
+        ),
         graceful_shutdown_timeout_s=2,
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"log_level": "WARNING", "enable_access_log": False},

@@ -4,86 +4,64 @@ system: |
   You answer questions about a garden depot by calling functions. Never guess a value: look it up.
   When you have the answer, call Finish with the value alone.
 examples:
-  - query: What is the price of a rake?
+  - query: Write the invoice for order E31 with quantity 4.
     steps:
-      - thought: The user wants a price. Plan - get_price, Finish.
-        name: get_price
-        arguments: {item: rake}
-        observation: '{"error": "", "response": 14}'
-      - thought: Remaining - Finish.
-        name: Finish
-        arguments: {return_type: give_answer, final_answer: "14"}
-  - query: What do 4 of the item in order E31 cost?
-    steps:
-      - thought: The user wants the cost of 4, for an order. Plan - get_order_item, get_price, multiply, Finish.
+      - thought: The invoice for order E31 with quantity 4 needs the item.
         name: get_order_item
         arguments: {order: E31}
         observation: '{"error": "", "response": "axe"}'
-      - thought: Remaining - get_price, multiply, Finish.
+      - thought: The invoice for order E31 with quantity 4 needs the price of axe.
         name: get_price
         arguments: {item: axe}
         observation: '{"error": "", "response": 42}'
-      - thought: Remaining - multiply, Finish.
+      - thought: The invoice for order E31 with quantity 4 needs 4 times 42.
         name: multiply
         arguments: {a: 4, b: 42}
         observation: '{"error": "", "response": 168}'
-      - thought: Remaining - Finish.
+      - thought: The invoice is 168.
         name: Finish
         arguments: {return_type: give_answer, final_answer: "168"}
-  - query: How many of the item rope are in stock?
-    steps:
-      - thought: The user wants the stock. Plan - get_stock, Finish.
-        name: get_stock
-        arguments: {item: rope}
-        observation: '{"error": "", "response": 73}'
-      - thought: Remaining - Finish.
-        name: Finish
-        arguments: {return_type: give_answer, final_answer: "73"}
   - query: What is the price of the item in order G90?
     steps:
-      - thought: The user wants a price, for an order. Plan - get_order_item, get_price, Finish.
+      - thought: The price of the item in order G90 needs the item.
         name: get_order_item
         arguments: {order: G90}
         observation: '{"error": "", "response": "rope"}'
-      - thought: Remaining - get_price, Finish.
+      - thought: The item is rope. Now I get its price.
         name: get_price
         arguments: {item: rope}
         observation: '{"error": "", "response": 11}'
-      - thought: Remaining - Finish.
+      - thought: The price is 11.
         name: Finish
         arguments: {return_type: give_answer, final_answer: "11"}
-  - query: Which item is order G90 for?
+  - query: What is the total for 5 units of rake?
     steps:
-      - thought: The user wants the item. Plan - get_order_item, Finish.
-        name: get_order_item
-        arguments: {order: G90}
-        observation: '{"error": "", "response": "rope"}'
-      - thought: Remaining - Finish.
-        name: Finish
-        arguments: {return_type: give_answer, final_answer: "rope"}
-  - query: How many of the item in order E31 are in stock?
-    steps:
-      - thought: The user wants the stock, for an order. Plan - get_order_item, get_stock, Finish.
-        name: get_order_item
-        arguments: {order: E31}
-        observation: '{"error": "", "response": "axe"}'
-      - thought: Remaining - get_stock, Finish.
-        name: get_stock
-        arguments: {item: axe}
-        observation: '{"error": "", "response": 9}'
-      - thought: Remaining - Finish.
-        name: Finish
-        arguments: {return_type: give_answer, final_answer: "9"}
-  - query: What do 5 of the item rake cost?
-    steps:
-      - thought: The user wants the cost of 5. Plan - get_price, multiply, Finish.
+      - thought: The total for 5 units needs the price of rake.
         name: get_price
         arguments: {item: rake}
         observation: '{"error": "", "response": 14}'
-      - thought: Remaining - multiply, Finish.
+      - thought: The total for 5 units needs 5 times 14.
         name: multiply
         arguments: {a: 5, b: 14}
         observation: '{"error": "", "response": 70}'
-      - thought: Remaining - Finish.
+      - thought: The total is 70.
         name: Finish
         arguments: {return_type: give_answer, final_answer: "70"}
+  - query: How many units of rope are in stock?
+    steps:
+      - thought: I get the stock of rope.
+        name: get_stock
+        arguments: {item: rope}
+        observation: '{"error": "", "response": 73}'
+      - thought: The stock is 73.
+        name: Finish
+        arguments: {return_type: give_answer, final_answer: "73"}
+  - query: How much is a rake?
+    steps:
+      - thought: I check how much a rake is.
+        name: get_price
+        arguments: {item: rake}
+        observation: '{"error": "", "response": 14}'
+      - thought: A rake is 14.
+        name: Finish
+        arguments: {return_type: give_answer, final_answer: "14"}

@@ -13,7 +13,7 @@ SETTINGS: dict[str, Any] = {
     "format": "toolllama",
     "method": "DFS_woFilter_w2",
     "single_chain_max_step": 13,
-    "max_query_count": 8,
+    "max_query_count": 6,
     "max_new_tokens": 96,
     "temperature": 0,
 }

@@ -1,0 +1,66 @@
+"""The package, installed outside the checkout, runs the demo's job with its real model."""
+
+import json
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine.formats.pack import load_pack
+from engine.tasks.demo import suite
+from engine.toolbench.queries import read_queries
+from tests.support.processes import ROOT
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def install(source, folder):
+    """A new environment that holds the package alone, and borrows this one's dependencies."""
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", source, cwd=folder)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    assert Path(run("env/bin/python", "-c", "import engine; print(engine.__file__)", cwd=folder)).is_relative_to(folder)
+    return folder / "env/bin/toolgrove"
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    copy = tmp_path / "checkout"
+    shutil.copytree(ROOT / "engine", copy / "engine", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def test_from_a_wheel_the_demo_solves_half_its_tasks(checkout, tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", cwd=checkout)
+    command = install(next(checkout.glob("dist/*.whl")), tmp_path)
+    printed = run(command, "demo", "--ray_address", "local", "--output_answer_file", "run", cwd=tmp_path)
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("run/records/*.json")]
+    solved = [record for record in records if record["solved"]]
+    assert len(records) == 12 and len(solved) >= 6
+    assert all(record["counts"]["tool_calls"] for record in solved)
+    assert "└── " in printed and f"{len(solved)} of 12 solved" in printed
+
+
+def test_from_a_git_url_the_demo_runs(checkout, tmp_path):
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for words in (["init"], ["add", "."], [*identity, "commit", "-m", "copy"]):
+        run("git", *words, cwd=checkout)
+    command = install(f"git+{checkout.as_uri()}", tmp_path)
+    flags = "--ray_address", "local", "--output_answer_file", "run", "--limit", "1", "--json"
+    assert json.loads(run(command, "demo", *flags, cwd=tmp_path))["solved"] == 1
+
+
+def test_no_task_or_answer_of_the_demo_is_among_its_examples():
+    examples = load_pack(suite.SETTINGS["prompt_pack"]).examples
+    shown = {example.query for example in examples} | {e.steps[-1].arguments["final_answer"] for e in examples}
+    assert not any({query.query, query.expected} & shown for query in read_queries(suite.SETTINGS["input_query_file"]))
