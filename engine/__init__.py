@@ -3,12 +3,11 @@
 The names in `__all__` are the public Python API. Importing them loads neither Ray nor torch.
 """
 
-__version__ = "0.1.0"
-
 from engine.api import infer
 from engine.core.errors import InputError, ToolgroveError
 from engine.core.messages import Call, Message
 from engine.core.model import Completion, Model, Request
+from engine.core.version import __version__
 from engine.runs.settings import Settings
 from engine.runs.summary import Run
 
@@ -22,5 +21,6 @@ __all__ = [
     "Run",
     "Settings",
     "ToolgroveError",
+    "__version__",
     "infer",
 ]

@@ -35,7 +35,7 @@ def clean_environment(monkeypatch):
 
 @pytest.fixture
 def serve():
-    """Start loopback HTTP servers: `serve(handler)`, where `handler(body)` gives a reply or (status, reply, headers)."""
+    """`serve(handler)` starts a loopback server. `handler(body)` gives a reply or (status, reply, headers)."""
     servers = []
 
     def start(handler):

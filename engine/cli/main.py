@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from engine import __version__
 from engine.cli import demo, format, infer
 from engine.cli.output import printable
 from engine.core.errors import InputError, ToolgroveError, one_line
+from engine.core.version import __version__
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

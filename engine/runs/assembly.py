@@ -1,5 +1,6 @@
 """Turn a plan into objects. Only this module names implementations, and it imports the heavy ones late."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from engine.core.model import Model
 from engine.formats.base import ChatTemplate, Format, FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.native import Native
+from engine.formats.pack import Pack
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from engine.models.fitting import FittedModel
@@ -27,7 +29,12 @@ from engine.tools.toolbox import Source
 if TYPE_CHECKING:
     from engine.models.tokenizer import Tokenizer
 
-_FORMATS = {"toolllama": ToolLlama, "hermes": Hermes, "xlam": Xlam, "native": Native}
+_FORMATS: dict[str, Callable[[Pack, FormatOptions], Format]] = {
+    "toolllama": ToolLlama,
+    "hermes": Hermes,
+    "xlam": Xlam,
+    "native": Native,
+}
 
 
 def build_tokenizer(path: str) -> "Tokenizer":
@@ -103,6 +110,8 @@ def _local_model(plan: Plan, threads: int | None) -> Model:
         cache_bytes=max(int(settings.cache_gb * 2**30), 1) if settings.cache_gb else None,
         max_batch=settings.max_batch_size,
         threads=threads,
+        int8=settings.dtype == "int8",
+        speculate=settings.speculate,
     )
     return TextModel(runtime, format, constrain=settings.grammar, special_tokens=tokenizer.special_tokens)
 

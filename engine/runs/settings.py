@@ -100,10 +100,11 @@ class Settings(BaseModel):
     )
     grammar: bool = _option(LOCAL, "hold calls to the offered names and schemas", True)
     device: Literal["auto", "cpu", "cuda"] = _free(LOCAL, "auto takes a GPU if there is one", "auto")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _option(
-        LOCAL, "auto is float32 on a CPU and 16 bits on a GPU", "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = _option(
+        LOCAL, "auto is float32 on a CPU and 16 bits on a GPU; int8 is faster on a CPU, and lossy", "auto"
     )
     cache_gb: float | None = _free(LOCAL, "GiB of key-value cache for each replica (default: by free memory)", gt=0)
+    speculate: bool = _free(LOCAL, "guess tokens from the prompt and check them; the output is the same", True)
     max_batch_size: int = _free(LOCAL, "requests in one step", 64, ge=1, le=4096)
 
     chatgpt_model: str | None = _option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")

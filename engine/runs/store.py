@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from engine import __version__
 from engine.core.errors import InputError
+from engine.core.version import __version__
 from engine.runs.folder import SCRATCH, Folder
 from engine.runs.records import Record
 from engine.search.budget import Counts
@@ -94,7 +94,8 @@ class RunStore:
     def record(self, query_id: str) -> Record | None:
         fields = _decode(self.folder.read(f"{RECORDS}/{query_id}.json"))
         try:
-            return Record(**fields | {"counts": Counts(**fields["counts"])})
+            counts = Counts(**fields.pop("counts"))
+            return Record(**fields, counts=counts)
         except (KeyError, TypeError):
             return None
 

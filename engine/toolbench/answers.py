@@ -91,7 +91,7 @@ def _chain(node: Node, *, terminal: bool) -> list[Json]:
             parts.append(("Thought", node.reply.content, node.fault))
         for call, result in zip(node.reply.calls, node.results, strict=True):
             parts += [("Action", call.name, None), ("Action Input", call.arguments, result)]
-    chain = []
+    chain: list[Json] = []
     for remaining, (kind, description, observation) in zip(range(len(parts) - 1, -1, -1), parts, strict=True):
         last = remaining == 0
         entry: Json = {

@@ -84,7 +84,7 @@ def _from_answer(generation: dict[str, Any]) -> Fields:
 
 def _common(system: str, turns: Sequence[tuple[str, str]], query: str, functions: list[Any]) -> Fields:
     tool_list = list(_TOOL_LIST.finditer(system))[-1]
-    finish = next(function for function in [*functions, {"name": FINISH}] if function["name"] == FINISH)
+    finish = {function["name"]: function for function in functions}[FINISH]
     fields = {
         "system": _template(system, system[tool_list.start() :], "tools"),
         "user": _template(turns[0][1], query, "query"),

@@ -32,7 +32,8 @@ def test_toolllama_history_holds_the_action_and_its_input():
         ToolLlama(PACK, FormatOptions())
         .render(SECOND)
         .endswith(
-            'Assistant: \nThought: Look it up.\nAction: tide\nAction Input: {"port": "Tromsø"}\nFunction: 06:10\nAssistant: \n'
+            'Assistant: \nThought: Look it up.\nAction: tide\nAction Input: {"port": "Tromsø"}\n'
+            "Function: 06:10\nAssistant: \n"
         )
     )
 

@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from functools import partial
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -9,13 +10,12 @@ import torch
 from engine.core.errors import ContextOverflow, InputError
 from engine.models.checkpoint import Checkpoint, fingerprint
 from engine.models.local.loading import load_model
-from engine.models.local.packed import PackedRunner
 from engine.models.local.runtime import LocalRuntime
 from engine.models.text import TextRequest
 from tests.support.tiny import ARCHITECTURES, SMALL, plain_generate, plain_model, save_tiny, tokenizer
 
 SYSTEM = "System: You look up tides, depths and ferries for the ports of the north, one step at a time. " * 3
-STOCK = {"gemma2", "bloom", "mamba"}
+RUNNERS = dict.fromkeys(("llama", "qwen3"), "FusedRunner") | dict.fromkeys(("gemma2", "bloom", "mamba"), "StockRunner")
 
 
 @asynccontextmanager
@@ -66,7 +66,8 @@ def assert_equal_to_generate(walks, model, tokens):
 
 
 def test_a_real_model_cached_and_batched_equals_generate():
-    _, walks = walk_together(SMALL, 12)
+    runtime, walks = walk_together(SMALL, 12)
+    assert type(runtime.runner).__name__ == "FusedRunner"
     assert_equal_to_generate(walks, plain_model(SMALL), 12)
     for steps in walks:
         first, _, _, sibling, again = (result.usage for _, result in steps)
@@ -80,13 +81,13 @@ def test_a_real_model_cached_and_batched_equals_generate():
 def test_every_kind_of_model_equals_generate(tmp_path, architecture):
     path = save_tiny(tmp_path, architecture)
     runtime, walks = walk_together(path, 6)
-    assert isinstance(runtime.runner, PackedRunner) == (architecture not in STOCK)
+    assert type(runtime.runner).__name__ == RUNNERS.get(architecture, "PackedRunner")
     assert_equal_to_generate(walks, plain_model(path), 6)
 
 
 def test_a_tight_cache_and_small_chunks_change_nothing(llama, monkeypatch):
-    monkeypatch.setattr("engine.models.local.packed.CPU_STEP_TOKENS", 16)
-    runtime, walks = walk_together(llama, 6, {"max_length": 200}, cache_bytes=256 * 260)
+    monkeypatch.setattr("engine.models.local.fused.runner.STEP_TOKENS", 16)
+    runtime, walks = walk_together(llama, 6, {"max_length": 200}, cache_bytes=1024 * 260)
     assert runtime.cache.bound == 260
     assert_equal_to_generate(walks, plain_model(llama), 6)
 
@@ -126,6 +127,23 @@ def test_sampling_follows_the_seed_and_not_the_batch(llama):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_speculation_saves_steps_and_changes_no_reply(temperature):
+    note = "the ferry to Mull leaves from the north pier at ten past six, weather permitting"
+    prompt = f'Note: {note}.\nCopy: {{"text": "{note}", "copies": 2}}\nNote: {note}.\nCopy:'
+    grammar = 'start: " " %json {"properties": {"text": {"type": "string"}}, "required": ["text"], "type": "object"}'
+    requests = [TextRequest(prompt=prompt, max_tokens=30, temperature=temperature, grammar=g) for g in (None, grammar)]
+
+    async def main(speculate):
+        async with running(SMALL, speculate=speculate) as runtime:
+            with patch.object(runtime.runner, "forward", wraps=runtime.runner.forward) as forward:
+                return [await runtime.generate(request) for request in requests], forward.call_count
+
+    (plain, plain_steps), (guessed, guessed_steps) = asyncio.run(main(False)), asyncio.run(main(True))
+    assert guessed == plain
+    assert guessed_steps < plain_steps / 2
+
+
 def test_a_stop_text_ends_the_reply(llama):
     async def main():
         async with running(llama) as runtime:
@@ -146,9 +164,9 @@ def test_cancelling_frees_the_cache_and_a_failed_step_spares_later_requests(llam
             while not runtime.cache.in_use:  # noqa: ASYNC110
                 await asyncio.sleep(0.001)
             long.cancel()
-            with monkeypatch.context() as patch:
+            with monkeypatch.context() as broken:
                 await asyncio.wait([long])
-                patch.setattr(runtime.runner, "forward", lambda feeds: torch.ones(2) @ torch.ones(3))
+                broken.setattr(runtime.runner, "forward", lambda feeds: torch.ones(2) @ torch.ones(3))
                 with pytest.raises(RuntimeError):
                     await runtime.generate(TextRequest(prompt="Go", max_tokens=2))
             assert runtime.cache.held == 0

@@ -73,7 +73,7 @@ class Wanderer:
 
 
 class SlowWanderer(Wanderer):
-    delay = 0.2
+    delay = 0.1
 
 
 class Obedient:

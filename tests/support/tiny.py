@@ -18,10 +18,12 @@ _LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
 }
+# Sizes that fill whole vectors, as real models' do and the fused runner needs.
+FUSED_SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
 ARCHITECTURES = {
-    "llama": _LLAMA,
+    "llama": _LLAMA | FUSED_SIZES,
     "qwen2": _LLAMA,
-    "qwen3": _LLAMA | {"head_dim": 16},
+    "qwen3": _LLAMA | FUSED_SIZES,
     "mistral": _LLAMA | {"sliding_window": 24},
     "gemma3_text": _LLAMA | {"head_dim": 8, "sliding_window": 24},
     "mixtral": _LLAMA | {"num_local_experts": 3},

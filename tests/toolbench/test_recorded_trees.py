@@ -2,23 +2,16 @@
 
 import hashlib
 import json
-import re
 
 import pytest
 import yaml
 
-from engine import Call, Completion, Message
-from engine.core.task import Task
-from engine.core.tools import FINISH, Code, Observation, ToolSpec
+from engine.core.tools import Code
 from engine.formats.pack import load_pack
-from engine.search import strategies
 from engine.toolbench.answers import train_messages
 from engine.toolbench.wording import import_wording
-from tests.support.scripted import Script
-from tests.support.searching import run_search
+from tests.support.recorded import rebuild
 
-# These two were made with a back-up distance of 2 at the depth limit.
-OLDER_RULE = {"G1_answer/57", "G1_answer/69"}
 TREES = [f"G1_answer/{n}" for n in (10, 11, 57, 59, 69)] + [f"G2_answer/{n}" for n in (10, 52, 102, 119, 127)]
 
 
@@ -31,70 +24,8 @@ def pack_file(shared, tmp_path, cli):
     return tmp_path / "p.yaml"
 
 
-def current_fields(entry):
-    """One sample has an older version's unused ranking fields, and StableToolBench leaves out a null content."""
-    if "matching_time" in entry:
-        del entry["matching_time"]
-        entry["Elo"] = 1000.0
-    return {"content": None} | entry if "function_call" in entry else entry
-
-
-def flatten(node):
-    yield node
-    for child in node.get("children", ()):
-        yield from flatten(child)
-
-
-class Recording:
-    """The replies and tool results of an answer file, in the order they were made."""
-
-    def __init__(self, recorded):
-        self.tools = [ToolSpec(**f) for f in recorded["answer_generation"]["function"][:-1]]
-        self.replies, self.results = [], []
-        if "tree" in recorded:
-            nodes = list(flatten(recorded["tree"]["tree"]))[1:]
-            ends = [bool(node["expand_num"]) for node in nodes]
-        else:
-            # A chain does not say whether a thought came with the next call; its histories do.
-            nodes = recorded["trys"][0]["chain"]
-            last = (recorded["answer_generation"]["train_messages"] or [[]])[-1]
-            alone = {m["content"] for m in last if m["role"] == "assistant" and "function_call" not in m}
-            ends = [node["node_type"] == "Action Input" or node["description"] in alone for node in nodes]
-        content, calls, name = None, [], None
-        for node, end in zip(nodes, ends, strict=True):
-            if node["node_type"] == "Thought":
-                content = node["description"]
-            elif node["node_type"] == "Action":
-                name = node["description"]
-            else:
-                calls.append(Call(name, node["description"]))
-                if name != FINISH and node["observation_code"] != Code.UNKNOWN_TOOL:
-                    self.results.append((name, Observation(node["observation"], Code(node["observation_code"]))))
-            if end:
-                self.replies.append(Completion(Message("assistant", content, tuple(calls))))
-                content, calls = None, []
-
-    async def call(self, name, arguments):
-        expected, result = self.results.pop(0)
-        assert name == expected
-        return result
-
-
-def rebuild(path, pack, method="DFS_woFilter_w2"):
-    recorded = json.loads(path.read_text(), object_hook=current_fields)
-    generation = recorded["answer_generation"]
-    system = (generation.get("train_messages") or [[{"content": ""}]])[0][0]["content"]
-    overview = re.split(r"(?m)^(?=1\.\w+: )", system)[-1]
-    recording = Recording(recorded)
-    model = Script(*recording.replies)
-    pack = pack.model_copy(update={"finish": generation["function"][-1]["description"]})
-    task = Task("0", generation["query"], (), overview)
-    search, _, built = run_search(model, method, environment=recording, task=task, pack=pack, compat=True)
-    assert not model.replies and not recording.results
-    return recorded, built, search
-
-
-def assert_same_file(recorded, built, search):
+def assert_same_file(rebuilt):
+    recorded, built, search, _ = rebuilt
     theirs, ours = recorded.pop("answer_generation"), built.pop("answer_generation")
     assert built == recorded
     if theirs.get("finish_type") == "give_up":
@@ -106,22 +37,20 @@ def assert_same_file(recorded, built, search):
 
 
 @pytest.mark.parametrize("name", TREES)
-def test_dfsdt_rebuilds_the_tree(shared, pack_file, name, monkeypatch):
-    if name in OLDER_RULE:
-        monkeypatch.setattr(strategies, "DEAD_END_DISTANCE", 2)
+def test_dfsdt_rebuilds_the_tree(shared, pack_file, name):
     path = shared / f"data/toolbench/answer/{name}_ChatGPT_DFS_woFilter_w2.json"
-    recorded, built, search = rebuild(path, load_pack(pack_file))
-    assert built["tree"] == recorded["tree"]
+    rebuilt = rebuild(path, load_pack(pack_file))
+    assert rebuilt.built["tree"] == rebuilt.recorded["tree"]
     # The version that made this file also kept no path that gave up.
     if name != "G1_answer/69":
-        assert_same_file(recorded, built, search)
+        assert_same_file(rebuilt)
 
 
 @pytest.mark.parametrize("query_id", [588, 608, 1073])
 @pytest.mark.parametrize(("folder", "method"), [("dfs", "DFS_woFilter_w2"), ("cot", "CoT@1")])
 def test_stabletoolbench_answers_are_rebuilt(shared, pack_file, query_id, folder, method):
     path = shared / f"data/stabletoolbench/answer/virtual_chatgpt_{folder}/G1_instruction/{query_id}_{method}.json"
-    assert_same_file(*rebuild(path, load_pack(pack_file), method))
+    assert_same_file(rebuild(path, load_pack(pack_file), method))
 
 
 @pytest.mark.parametrize(("group", "count"), [("G1", 16), ("G2", 17)])

@@ -61,9 +61,24 @@ class Generation:
         if not self.done and len(self.tokens) >= self.limit:
             self.done = self._cut = True
 
+    def verify(self, logits: torch.Tensor, draft: list[int]) -> int:
+        """Advance for as long as the chosen tokens are those of `draft`, which was fed after `tokens`.
+
+        Tokens are chosen as they are without a draft, so the reply is the same. Returns how many of the fed
+        tokens belong to it.
+        """
+        start, kept = len(self.tokens), 0
+        while True:
+            self.advance(logits[kept])
+            added = self.tokens[start:]
+            while kept < min(len(added), len(draft)) and added[kept] == draft[kept]:
+                kept += 1
+            if self.done or kept < len(added):
+                return start + kept
+
     def _sample(self, logits: torch.Tensor) -> int:
         if self._temperature == 0:
-            return int(logits.argmax())
+            return int(logits.numpy().argmax() if logits.is_cpu and logits.dtype == torch.float32 else logits.argmax())
         cumulative = torch.softmax(logits.double() / self._temperature, 0).cumsum(0)
         return int(torch.searchsorted(cumulative, cumulative[-1] * self._random.random(), right=True))
 

@@ -8,7 +8,6 @@ import transformers
 
 from engine.core.errors import InputError
 from engine.models.checkpoint import Checkpoint
-from engine.models.local.linear import speed_up_linears
 from engine.models.tokenizer import loading
 
 
@@ -34,8 +33,7 @@ def load_model(checkpoint: Checkpoint) -> tuple[Any, int]:
 
         with loading(checkpoint.lora_path):
             model = peft.PeftModel.from_pretrained(model, checkpoint.lora_path).merge_and_unload()
-    speed_up_linears(model.eval().requires_grad_(False))
-    return model, context
+    return model.eval().requires_grad_(False), context
 
 
 def set_context(config: Any, checkpoint: Checkpoint) -> int:
@@ -72,7 +70,7 @@ def _device(name: str) -> str:
 
 
 def _dtype(name: str, device: str) -> torch.dtype:
-    if name != "auto":
+    if name not in ("auto", "int8"):
         return getattr(torch, name)
     if device == "cpu":
         return torch.float32

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine.models.local.runner import Feed
+from engine.models.local.runner import Feed, flatten
 
 ATTENTION = "toolgrove_packed"
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
@@ -105,6 +105,8 @@ transformers.AttentionInterface.register(ATTENTION, _attend)
 class PackedRunner:
     """Raises, on construction, for a model whose attention cannot be replaced."""
 
+    rewinds = True
+
     def __init__(self, model: Any, context: int) -> None:
         self._model = model
         self.step_tokens = GPU_STEP_TOKENS if model.device.type == "cuda" else CPU_STEP_TOKENS
@@ -125,13 +127,7 @@ class PackedRunner:
         return self._run(_Step(feeds))
 
     def _run(self, step: _Step) -> torch.Tensor:
-        tokens: list[int] = []
-        positions: list[int] = []
-        wanted: list[int] = []
-        for feed in step.feeds:
-            tokens += feed.tokens
-            positions += range(feed.state.length, feed.state.length + len(feed.tokens))
-            wanted += range(len(tokens) - feed.logits, len(tokens))
+        tokens, positions, wanted = flatten(step.feeds)
         device = self._model.device
         logits = self._model(
             input_ids=torch.tensor([tokens], device=device),

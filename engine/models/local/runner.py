@@ -30,10 +30,24 @@ class Feed:
     logits: int
 
 
+def flatten(feeds: Sequence[Feed]) -> tuple[list[int], list[int], list[int]]:
+    """A step as one row: its tokens, their positions, and the indexes whose logits are wanted."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    wanted: list[int] = []
+    for feed in feeds:
+        tokens += feed.tokens
+        positions += range(feed.state.length, feed.state.length + len(feed.tokens))
+        wanted += range(len(tokens) - feed.logits, len(tokens))
+    return tokens, positions, wanted
+
+
 class Runner(Protocol):
     bytes_per_token: int
     #: The most tokens in one step.
     step_tokens: int
+    #: Whether a state can drop its last tokens and go on, as a wrong guess needs.
+    rewinds: bool
 
     def new_state(self, capacity: int) -> State: ...
 

@@ -38,6 +38,8 @@ class LocalRuntime:
         cache_bytes: int | None = None,
         max_batch: int = 64,
         threads: int | None = None,
+        int8: bool = False,
+        speculate: bool = True,
     ) -> None:
         self._tokenizer = tokenizer
         self._grammars: Grammars | None = None
@@ -48,19 +50,19 @@ class LocalRuntime:
             try:
                 if threads:
                     torch.set_num_threads(threads)
-                self._start(*load(), cache_bytes)
+                self._start(*load(), cache_bytes, int8)
             except BaseException as error:
                 ready.set_exception(error)
                 return
             ready.set_result(None)
-            self._serve(Scheduler(self.runner, self.cache, max_batch))
+            self._serve(Scheduler(self.runner, self.cache, max_batch, speculate=speculate))
 
         self._thread = threading.Thread(target=run, name="toolgrove-model", daemon=True)
         self._thread.start()
         ready.result()
 
-    def _start(self, model: Any, context: int, cache_bytes: int | None) -> None:
-        self.runner = choose_runner(model, context)
+    def _start(self, model: Any, context: int, cache_bytes: int | None, int8: bool) -> None:
+        self.runner = choose_runner(model, context, int8=int8)
         bound = (cache_bytes or default_cache_bytes(model.device)) // self.runner.bytes_per_token
         if bound < context:
             need = context * self.runner.bytes_per_token / 2**30

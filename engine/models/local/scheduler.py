@@ -6,19 +6,22 @@ from contextlib import suppress
 
 from engine.models.local.cache import PrefixCache, Slot, common_length
 from engine.models.local.generation import Generation
+from engine.models.local.lookup import look_up
 from engine.models.local.runner import Feed, Runner
 
 # A request waits a step for a prefix that another is computing, if it saves more tokens than this.
 _WORTH_WAITING = 32
+_SMALL_BATCH = 2
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, cache: PrefixCache, max_batch: int) -> None:
+    def __init__(self, runner: Runner, cache: PrefixCache, max_batch: int, *, speculate: bool) -> None:
         self.waiting: deque[Generation] = deque()
         self._running: dict[Generation, Slot] = {}
         self._runner = runner
         self._cache = cache
         self._max_batch = max_batch
+        self._speculate = speculate and runner.rewinds
 
     @property
     def idle(self) -> bool:
@@ -31,15 +34,21 @@ class Scheduler:
         try:
             self._admit()
             batch = self._plan()
-            rows = iter(self._runner.forward(list(batch.values())) if batch else ())
+            if not batch:
+                return
+            logits = self._runner.forward(list(batch.values()))
         except Exception as error:
             for generation in list(self._running):
                 self._fail(generation, error)
             return
-        for generation, feed in batch.items():
+        for (generation, feed), rows in zip(
+            batch.items(), logits.split([f.logits for f in batch.values()]), strict=True
+        ):
             if feed.logits:
                 try:
-                    generation.advance(next(rows))
+                    kept = generation.verify(rows, feed.tokens[len(feed.tokens) - feed.logits + 1 :])
+                    if kept < feed.state.length:
+                        feed.state.crop(kept)
                     if generation.done:
                         self._finish(generation)
                 except Exception as error:
@@ -88,9 +97,20 @@ class Scheduler:
             count = min(pending, max(room, 1))
             tokens = generation.tokens[slot.state.length : slot.state.length + count]
             self._cache.record(slot, tokens)
-            batch[generation] = Feed(slot.state, tokens, int(count == pending))
-            room -= count
+            draft = self._draft(generation, slot, room - count) if count == pending else []
+            batch[generation] = Feed(slot.state, tokens + draft, (count == pending) + len(draft))
+            room -= count + len(draft)
         return batch
+
+    def _draft(self, generation: Generation, slot: Slot, room: int) -> list[int]:
+        """Guesses are nearly free while a step waits on memory, so a small batch takes weaker ones."""
+        length = len(generation.tokens)
+        limit = min(room, generation.limit - length - 1)
+        if not self._speculate or limit < 1:
+            return []
+        draft = look_up(slot.tokens[:length], limit, min_match=1 if len(self._running) <= _SMALL_BATCH else 2)
+        slot.tokens[length : length + len(draft)] = draft
+        return draft
 
     def _finish(self, generation: Generation) -> None:
         result = generation.result()

@@ -46,19 +46,19 @@ class StockRunner:
         probe = StockState(False)
         self._advance(probe, [0] * _PROBE_TOKENS, 1)
         layers = getattr(probe.cache, "layers", [])
-        self._reusable = reuse and bool(layers) and all(type(layer) is DynamicLayer for layer in layers)
+        self.rewinds = reuse and bool(layers) and all(type(layer) is DynamicLayer for layer in layers)
         held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         self.bytes_per_token = max(sum(t.nbytes for t in held if torch.is_tensor(t)) // _PROBE_TOKENS, 1)
-        self.step_tokens = 512 if self._reusable else context
+        self.step_tokens = 512 if self.rewinds else context
 
     def new_state(self, capacity: int) -> StockState:
-        return StockState(self._reusable)
+        return StockState(self.rewinds)
 
     def forward(self, feeds: Sequence[Feed]) -> torch.Tensor:
         rows = []
         for feed in feeds:
             # Recurrent layers continue from a cache one token at a time.
-            whole = self._reusable or feed.state.length == 0
+            whole = self.rewinds or feed.state.length == 0
             parts = [feed.tokens] if whole else [[token] for token in feed.tokens]
             logits = torch.cat([self._advance(feed.state, part, max(feed.logits, 1)) for part in parts])
             rows.append(logits[len(logits) - feed.logits :])

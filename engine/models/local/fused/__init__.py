@@ -1,0 +1,1 @@
+"""The fused CPU runner for Llama-style models."""
