@@ -1,0 +1,1 @@
+"""Find the few APIs that a question needs."""
