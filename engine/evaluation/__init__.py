@@ -1,0 +1,1 @@
+"""Judge runs, store the verdicts, and work out rates with their intervals."""
