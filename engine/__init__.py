@@ -10,17 +10,30 @@ from engine.core.model import Completion, Model, Request
 from engine.core.version import __version__
 from engine.runs.settings import Settings
 from engine.runs.summary import Run
+from engine.tools.adapters import tool, tool_from_cls, tool_from_function, tool_from_object
+from engine.tools.marks import action, observation
+from engine.tools.tool import Action, MultiTool, Observation, Tool
 
 __all__ = [
+    "Action",
     "Call",
     "Completion",
     "InputError",
     "Message",
     "Model",
+    "MultiTool",
+    "Observation",
     "Request",
     "Run",
     "Settings",
+    "Tool",
     "ToolgroveError",
     "__version__",
+    "action",
     "infer",
+    "observation",
+    "tool",
+    "tool_from_cls",
+    "tool_from_function",
+    "tool_from_object",
 ]

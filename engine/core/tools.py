@@ -3,8 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any, Protocol
+
+from engine.core.errors import Outage
 
 FINISH = "Finish"
 GIVE_ANSWER = "give_answer"
@@ -30,13 +32,30 @@ class Code(IntEnum):
     BAD_REPLY = 12
 
 
+class Effect(StrEnum):
+    """What a call can change.
+
+    A `WRITE` changes only state that the tool holds, so a fresh tool and a replay undo it. A tool that
+    declares nothing is `IRREVERSIBLE`.
+    """
+
+    READ = "read"
+    WRITE = "write"
+    IRREVERSIBLE = "irreversible"
+
+
+class Unsent(Outage):
+    """The call is known not to have reached its tool, so even an irreversible one may be made again."""
+
+
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
-    """A function as it is offered. `parameters` is a JSON Schema of type object."""
+    """A function as it is offered. `parameters` is a JSON Schema of type object. The model never sees `effect`."""
 
     name: str
     description: str
     parameters: dict[str, Any]
+    effect: Effect = Effect.IRREVERSIBLE
 
     def schema(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -47,12 +66,25 @@ class ToolSpec:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
+    """`effect` is what this call may have changed; the toolbox sets it, and a source leaves it alone."""
+
     text: str
     code: Code = Code.OK
+    simulated: bool = False
+    effect: Effect = Effect.READ
 
     @classmethod
     def failure(cls, error: str, code: Code) -> "Observation":
         return cls(json.dumps({"error": error, "response": ""}, ensure_ascii=False), code)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A call that was more than a read. The changes on a node's path define its state."""
+
+    name: str
+    arguments: dict[str, Any]
+    result: Observation
 
 
 class Environment(Protocol):

@@ -34,11 +34,15 @@ class Folder:
         #: Free of the credentials and options that a URI can hold.
         self.name: str = self._path if self.local else f"{location.partition('://')[0]}://{self._path}"
 
-    def create(self, *subfolders: str) -> None:
-        """Make the folders, and clear away what a killed writer left half done."""
+    def make(self, *subfolders: str) -> None:
         with self._errors(""):
             for name in (*subfolders, SCRATCH):
                 self._fs.create_dir(f"{self._path}/{name}")
+
+    def create(self, *subfolders: str) -> None:
+        """Make the folders, and clear away what a killed writer left half done."""
+        self.make(*subfolders)
+        with self._errors(""):
             self._fs.delete_dir_contents(f"{self._path}/{SCRATCH}")
 
     def sizes(self, subfolder: str = "") -> dict[str, int]:

@@ -12,8 +12,8 @@ from engine.core.task import derive_seed
 from engine.core.tools import Code, Observation
 from engine.toolbench.replies import error_in, keep_known, observe, response_schema
 from engine.toolbench.tool_files import tool_path
+from engine.tools.function import invoke
 from engine.tools.loading import run_source
-from engine.tools.python import invoke
 
 _MAX_RESPONSE = 2048
 
