@@ -1,0 +1,216 @@
+"""What a report shows, as plain data. Every rate is a percentage, and None is unknown, never zero.
+
+Names, queries, answers, reasons and trees are the text of users, models and tools: show them as text.
+"""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+Outcome = Literal["solved", "unsolved", "unsure", "missing", "failed", "judge_error"]
+Preference = Literal["win", "tie", "loss", "undecided"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """A value with its 95% interval over queries. An imported row may have no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tally:
+    """Each attempt at a test query is in one count. `failed` is an outage during the run."""
+
+    solved: int = 0
+    unsolved: int = 0
+    unsure: int = 0
+    missing: int = 0
+    failed: int = 0
+    judge_errors: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(asdict(self).values())
+
+    @property
+    def undecided(self) -> int:
+        return self.failed + self.judge_errors
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Score:
+    """One run on one subset, or the mean of its subsets.
+
+    While `tally.undecided` is not zero, `pass_rate.value` is a floor, and `pass_rate.high` allows for all of those
+    being solved. `win_rate` is against the reference, with a tie as half. `rates` holds the others that apply:
+    `sopr`, `sowr`, `fac`, `tooleval_pass_rate`, `pass@k`, `pass^k` and a suite's exact checks. `means` holds what
+    is no percentage, such as a step ratio.
+    """
+
+    pass_rate: Rate | None = None
+    win_rate: Rate | None = None
+    tally: Tally = field(default_factory=Tally)
+    rates: dict[str, Rate] = field(default_factory=dict)
+    means: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Spend:
+    """Means for one attempt. `invented_rate` is a share of all calls, and `malformed_rate` of all replies."""
+
+    tokens: float | None = None
+    prompt_tokens: float | None = None
+    completion_tokens: float | None = None
+    model_calls: float | None = None
+    tool_calls: float | None = None
+    seconds: float | None = None
+    cost: float | None = None
+    invented_rate: float | None = None
+    malformed_rate: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Row:
+    """A line of the leaderboard. One that is `imported` from a CSV file has rates and nothing else.
+
+    `judge` says who decided the pass rate. `failures` counts the attempts that were not solved, by cause.
+    """
+
+    name: str
+    judge: str
+    overall: Score
+    subsets: dict[str, Score]
+    repeats: int = 1
+    imported: bool = False
+    spend: Spend = field(default_factory=Spend)
+    failures: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Comparison:
+    """A run against the reference, query by query.
+
+    `difference` is the run's pass rate less the reference's, in points, over the `queries` decided for both, and
+    `p_value` its two-sided paired test. `flip_rate` is the share of `judged_pairs` whose winner changed with their
+    order.
+    """
+
+    run: str
+    reference: str
+    queries: int
+    difference: Rate | None
+    p_value: float | None
+    wins: int
+    ties: int
+    losses: int
+    undecided: int
+    judged_pairs: int
+    flip_rate: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Agreement:
+    """The judge `against` the exact scorers or a file of labels, over the `answers` that it was shown.
+
+    `baseline` is what always giving the commonest label would score. `confusion` is label, then verdict, then count.
+    """
+
+    judge: str
+    against: str
+    answers: int
+    rate: Rate
+    baseline: float
+    kappa: float | None
+    confusion: dict[str, dict[str, int]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """A thought or a call in a search tree, with long text cut.
+
+    `parent` is the index of an earlier step, or None below the query. A thought has only `thought`. `code` is a
+    `core.tools.Code`. `chosen` marks the path that was judged.
+    """
+
+    parent: int | None
+    thought: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    observation: str | None = None
+    code: int | None = None
+    chosen: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueryResult:
+    """One attempt at one query. `cause` is its key in `Row.failures`; `reason` is the judge's, or an error."""
+
+    run: str
+    subset: str
+    query_id: str
+    repeat: int = 0
+    query: str = ""
+    outcome: Outcome
+    cause: str | None = None
+    reason: str | None = None
+    final_answer: str | None = None
+    votes: tuple[str, ...] = ()
+    preference: Preference | None = None
+    tokens: int | None = None
+    model_calls: int | None = None
+    tool_calls: int | None = None
+    seconds: float | None = None
+    cost: float | None = None
+    tree: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Judging:
+    """The judge's work. Tokens and cost cover all the verdicts used, `asked` now or `reused` from the store."""
+
+    judge: str
+    asked: int = 0
+    reused: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cost: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Results:
+    """`rows` are in the order given, with imported ones last. A row may lack some of the `subsets`."""
+
+    rows: tuple[Row, ...]
+    subsets: tuple[str, ...]
+    reference: str | None = None
+    comparisons: tuple[Comparison, ...] = ()
+    agreements: tuple[Agreement, ...] = ()
+    warnings: tuple[str, ...] = ()
+    judging: Judging | None = None
+    queries: tuple[QueryResult, ...] = field(default=(), repr=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the judge gave every verdict that it was asked for."""
+        return not (self.judging and self.judging.errors)
+
+    def row(self, name: str) -> Row:
+        return {row.name: row for row in self.rows}[name]
+
+    def summary(self) -> dict[str, Any]:
+        """All but the queries, as JSON data."""
+        return {
+            "toolgrove_evaluation": FORMAT_VERSION,
+            "subsets": list(self.subsets),
+            "reference": self.reference,
+            "rows": [asdict(row) for row in self.rows],
+            "comparisons": [asdict(comparison) for comparison in self.comparisons],
+            "agreements": [asdict(agreement) for agreement in self.agreements],
+            "judging": asdict(self.judging) if self.judging else None,
+            "warnings": list(self.warnings),
+        }
