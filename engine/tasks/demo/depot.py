@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from engine.tools.marks import observation
+
 T = TypeVar("T")
 
 _PRICES = {
@@ -27,21 +29,25 @@ _STOCK = {
 _ORDERS = {"A17": "hose", "B42": "ladder", "C08": "bucket", "D55": "lantern", "E31": "axe", "G90": "rope"}
 
 
+@observation
 def get_price(item: str) -> int:
     """The price of one item."""
     return _look_up(_PRICES, item.lower(), "item")
 
 
+@observation
 def get_stock(item: str) -> int:
     """How many of an item are in stock."""
     return _look_up(_STOCK, item.lower(), "item")
 
 
+@observation
 def get_order_item(order: str) -> str:
     """The item that an order is for."""
     return _look_up(_ORDERS, order.upper(), "order")
 
 
+@observation
 def multiply(a: int, b: int) -> int:
     """Multiply two numbers."""
     return a * b

@@ -1,0 +1,111 @@
+"""Score an agent that is not ours on a suite. It gets the tools and the question, and nothing else."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial, wraps
+from statistics import fmean
+from typing import Any
+
+from engine.core.errors import InputError, one_line
+from engine.core.loops import run_to_end
+from engine.tasks.registry import load_suite
+from engine.tasks.scoring import Score, read_state, score
+from engine.tasks.suite import Case, Split, Suite
+from engine.tools.adapters import tool_from_object
+from engine.tools.function import invoke
+from engine.tools.tool import Action, Observation, Tool, all_actions, close_tool
+
+#: Takes a case's tools, and gives a function from the question to the answer. Either may be `async`.
+AgentFactory = Callable[[Tool], Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """`error` is what the agent raised. Its case is then unsolved."""
+
+    case: Case
+    answer: str | None
+    calls: tuple[str, ...]
+    score: Score
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trials:
+    trials: list[Trial]
+
+    @property
+    def summary(self) -> dict[str, float | None]:
+        """The counts of `cases` and `errors`, and each score's mean over the cases that have it."""
+        summary: dict[str, float | None] = {
+            "cases": len(self.trials),
+            "errors": sum(trial.error is not None for trial in self.trials),
+        }
+        for name in (field.name for field in fields(Score)):
+            values = [value for trial in self.trials if (value := getattr(trial.score, name)) is not None]
+            summary[name] = fmean(values) if values else None
+        return summary
+
+
+def score_agent(
+    task: str | Suite,
+    factory: AgentFactory,
+    *,
+    cases: int | None = None,
+    split: Split = "test",
+    seed: int = 0,
+    in_flight: int = 1,
+) -> Trials:
+    """`factory` is called once for each case, with a fresh environment. `in_flight` cases run at a time."""
+    if in_flight < 1:
+        raise InputError("in_flight must be at least 1")
+    suite = load_suite(task)
+    drawn = suite.cases(cases, split, seed)
+    queue = iter(drawn)
+    done: dict[str, Trial] = {}
+
+    async def work() -> None:
+        for case in queue:
+            done[case.id] = await _try(suite, case, factory)
+
+    async def work_together() -> None:
+        await asyncio.gather(*(work() for _ in range(min(in_flight, len(drawn)))))
+
+    run_to_end(work_together())
+    return Trials([done[case.id] for case in drawn])
+
+
+async def _try(suite: Suite, case: Case, factory: AgentFactory) -> Trial:
+    source = suite.environment(case)
+    environment, offered = tool_from_object(source), Tool()
+    calls: list[str] = []
+    for action in all_actions(environment):
+        add = offered.add_observation if isinstance(action, Observation) else offered.add_action
+        add(_recorded(action, calls))
+    answer = error = None
+    try:
+        agent = await invoke(partial(factory, offered), {})
+        reply = await invoke(partial(agent, case.question), {})
+        answer = "" if reply is None else str(reply)
+    except Exception as raised:
+        error = one_line(raised)
+    result = score(case, answer=answer, calls=calls, state=read_state(source))
+    close_tool(environment)
+    return Trial(case=case, answer=answer, calls=tuple(calls), score=result, error=error)
+
+
+def _recorded(action: Action, calls: list[str]) -> Callable[..., Any]:
+    """The same function to any framework that inspects it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        calls.append(action.name)
+        return action(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    recorded = wraps(action.method)(call_async if inspect.iscoroutinefunction(action.method) else call)
+    recorded.__name__ = action.name
+    return recorded
