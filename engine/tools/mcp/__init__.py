@@ -1,0 +1,1 @@
+"""MCP servers as tools, over stdio or streamable HTTP, through the official SDK."""

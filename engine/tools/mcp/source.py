@@ -1,0 +1,135 @@
+"""Call the tools of MCP servers."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import httpx2
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from engine.core.errors import Outage, one_line, redact
+from engine.core.literals import dump, encodable
+from engine.core.retry import backoff
+from engine.core.tools import Code, Observation, Unsent
+from engine.tools.mcp.config import Server
+from engine.tools.mcp.connection import Connection, Refused, TooLarge
+
+SOURCE = "mcp"
+RETRIES = 2
+#: A result may come twice in one message, as text and as data.
+_WIRE_FACTOR = 4
+_ENVELOPE_BYTES = 1 << 20
+_NEVER_ARRIVED = (httpx2.ConnectError, httpx2.ConnectTimeout, Refused)
+
+
+class McpTools:
+    """The address of a tool is its server and its name there. A server is started on first use, and again if it dies.
+
+    Only the `reads` are sent again when a connection breaks.
+    """
+
+    def __init__(self, servers: Mapping[str, Server], reads: Collection[tuple[str, ...]], *, max_bytes: int) -> None:
+        self._servers = servers
+        self._reads = reads
+        self._max_bytes = max_bytes
+        self._secrets = [secret for server in servers.values() for secret in server.secrets()]
+        self._current: dict[str, Connection] = {}
+        self._open: list[Connection] = []
+        self._retrying: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def host(self, address: tuple[str, ...]) -> str:
+        """That of a server on stdio is its name."""
+        url = self._servers[address[0]].url
+        return httpx2.URL(url).netloc.decode() if url else address[0]
+
+    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+        arguments = json.loads(encodable(dump(arguments)))
+        try:
+            return await self._try(address, arguments, timeout)
+        except Outage as error:
+            failure = error
+        for attempt in range(RETRIES):
+            if address not in self._reads and not isinstance(failure, Unsent):
+                break
+            await asyncio.sleep(backoff(attempt))
+            try:
+                # One at a time, so that a call which kills the server does not take the same others down again.
+                async with self._retrying[address[0]]:
+                    return await self._try(address, arguments, timeout)
+            except Outage as error:
+                failure = error
+        raise failure
+
+    async def _try(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+        name, tool = address
+        connection, child = self._connection(name), not self._servers[name].url
+        if (client := await connection.client()) is None:
+            raise Unsent(f"the MCP server {name} is not available: {await connection.explain()}")
+        try:
+            async with asyncio.timeout(timeout):
+                result = self._observe(await client.call_tool(tool, arguments))
+        except TimeoutError:
+            if child:
+                connection.end_if_stuck()
+            raise
+        except SessionNotFoundError:
+            connection.end()
+            raise Unsent(f"the MCP server {name} keeps losing its session") from None
+        except ConnectionClosedError as error:
+            if isinstance(error.__cause__, TooLarge):
+                return self._too_large()
+            cause = await connection.explain(error) if child else one_line(error.__cause__ or error)
+            kind = Unsent if isinstance(error.__cause__, _NEVER_ARRIVED) else Outage
+            raise kind(f"the MCP server {name} did not answer {tool}: {redact(cause, self._secrets)}") from None
+        except MCPError as error:
+            code = Code.BAD_INPUT if error.code == types.INVALID_PARAMS else Code.NOT_WORKING
+            result = Observation.failure(str(error)[: self._max_bytes], code)
+        except (ValueError, RuntimeError) as error:
+            result = Observation.failure(f"The server's reply is not usable: {one_line(error)}", Code.BAD_REPLY)
+        return replace(result, text=encodable(redact(result.text, self._secrets)))
+
+    def _connection(self, name: str) -> Connection:
+        if name not in self._current or self._current[name].ended:
+            self._current[name] = Connection(self._servers[name], _WIRE_FACTOR * self._max_bytes + _ENVELOPE_BYTES)
+            self._open = [*(other for other in self._open if not other.task.done()), self._current[name]]
+        return self._current[name]
+
+    def _observe(self, result: types.CallToolResult) -> Observation:
+        texts = [_text(block) for block in result.content]
+        if result.is_error:
+            observation = Observation.failure("\n".join(texts) or "The tool failed.", Code.TOOL_ERROR)
+        else:
+            observation = Observation(dump({"error": "", "response": _response(result.structured_content, texts)}))
+        return self._too_large() if len(observation.text.encode(errors="replace")) > self._max_bytes else observation
+
+    def _too_large(self) -> Observation:
+        return Observation.failure(f"The reply is over the limit of {self._max_bytes} bytes", Code.BAD_REPLY)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(connection.aclose() for connection in self._open))
+
+
+def _response(data: Any, texts: list[str]) -> Any:
+    """The SDK's servers wrap a result that is no object as `{"result": …}`. JSON inside text would be escaped twice."""
+    if data is not None:
+        return data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
+    text = "\n".join(texts)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_constant=str) if text.startswith(("{", "[")) else text
+    return text
+
+
+def _text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.ResourceLink):
+        return f"({block.name}: {block.uri})"
+    if isinstance(block, types.EmbeddedResource):
+        resource = block.resource
+        return resource.text if isinstance(resource, types.TextResourceContents) else f"(binary data: {resource.uri})"
+    return f"({block.type}: {block.mime_type})"

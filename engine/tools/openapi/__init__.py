@@ -1,0 +1,1 @@
+"""HTTP services as tools, through their OpenAPI 3.0 or 3.1 specs."""

@@ -1,0 +1,115 @@
+"""List the tools of `--openapi`: a spec's file or URL, or a config file of `openapiServers`."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import urljoin
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from engine.core.errors import InputError, one_line, redact
+from engine.core.task import Binding
+from engine.core.tools import Effect, ToolSpec
+from engine.tools.listing import MAX_TOOLS, Listing, Names
+from engine.tools.openapi.document import read_document, references_in, shown
+from engine.tools.openapi.operations import Operation, Spec
+from engine.tools.openapi.source import SOURCE, OpenApiTools, Target
+from engine.tools.servers import ServerConfig, Url, check_url, is_url, keep_out_of_logs, keys_among, origin, read_config
+
+_CONFIG = "openapiServers"
+
+
+class Service(ServerConfig):
+    model_config = ConfigDict(extra="forbid")
+
+    spec: str
+    server: Url | None = None
+    query: dict[str, str] = Field(default_factory=dict)
+    path_slashes: bool = False
+
+    def keys(self) -> Iterator[str]:
+        yield from super().keys()
+        yield from keys_among({"spec": self.spec, "server": self.server or ""})
+        yield from (value for name, value in self.query.items() if "version" not in name.lower())
+
+
+def list_openapi(references: Sequence[str], taken: Iterable[str] = ()) -> Listing:
+    """`taken` holds the names of the other tools. Raises `InputError`."""
+    names, services = Names(taken), Names()
+    bindings, secrets = [], []
+    targets: dict[tuple[str, ...], Target] = {}
+    for title, service, document in (found for reference in references for found in _services(reference)):
+        name = services.claim(title)
+        secrets += service.secrets()
+        for operation, target, parameters in _operations(service, document):
+            address = (name, operation.method, operation.path)
+            targets[address] = target
+            effect = Effect.READ if target.reads else Effect.IRREVERSIBLE
+            spec = ToolSpec(names.claim(operation.title, name), operation.description, parameters, effect)
+            bindings.append(Binding(spec, SOURCE, address))
+    return Listing(tuple(bindings), partial(OpenApiTools, targets, tuple(secrets)), tuple(secrets))
+
+
+def _services(reference: str) -> Iterator[tuple[str, Service, dict[str, Any]]]:
+    """A spec without a config is named by its title. Only a file can be a config, since that reads the environment."""
+    service = Service(spec=reference)
+    document = _document(service)
+    if is_url(reference) or _CONFIG not in document:
+        info = document.get("info")
+        yield str(info.get("title", "api")) if isinstance(info, dict) else "api", service, document
+        return
+    if not (isinstance(document[_CONFIG], dict) and document[_CONFIG]):
+        raise InputError(f"{reference}: {_CONFIG} must map each service's name to its settings")
+    for name, entry in document[_CONFIG].items():
+        service = read_config(Service, entry, f"{reference}: {name}")
+        if not is_url(service.spec):
+            service.spec = os.path.join(os.path.dirname(reference), service.spec)
+        yield name, service, _document(service)
+
+
+def _document(service: Service) -> dict[str, Any]:
+    """The service's headers are sent for its spec only if it serves that itself."""
+    keep_out_of_logs(service.secrets())
+    if not is_url(service.spec):
+        return read_document(service.spec, {})
+    try:
+        own = origin(check_url(service.spec)) == origin(service.server or service.spec)
+    except ValueError as error:
+        raise InputError(f"--openapi: {error}") from None
+    return read_document(service.spec, service.headers if own else {})
+
+
+def _operations(service: Service, document: dict[str, Any]) -> Iterator[tuple[Operation, Target, dict[str, Any]]]:
+    fixed = {("header", name.lower()) for name in service.headers} | {("query", name.lower()) for name in service.query}
+    place = file = shown(service.spec)
+    try:
+        spec = Spec(document, references_in(document, service.spec))
+        operations = list(spec.operations())
+        if not 0 < len(operations) <= MAX_TOOLS:
+            raise ValueError(f"it has {len(operations)} operations; expected 1 to {MAX_TOOLS}")
+        service.check_names(label for operation in operations for label in operation.labels)
+        for operation in operations:
+            place = f"{file}: {operation.method} {operation.path}"
+            if service.offers(*operation.labels):
+                route, parameters = spec.route(operation, _server(service, spec, operation), fixed)
+                reads = operation.method in ("GET", "HEAD") or service.only_reads(*operation.labels)
+                yield operation, Target(route, reads, service.headers, service.query, service.path_slashes), parameters
+    except (ValidationError, TypeError, AttributeError) as error:
+        raise InputError(f"{place}: not valid OpenAPI: {one_line(error)}") from None
+    except ValueError as error:
+        raise InputError(f"{place}: {redact(str(error), service.secrets())}") from None
+
+
+def _server(service: Service, spec: Spec, operation: Operation) -> str:
+    """A spec that was fetched cannot send the user's keys to another host than its own."""
+    fetched = is_url(service.spec)
+    url = service.server or urljoin(service.spec if fetched else "", spec.server_of(operation))
+    advice = f"give its `server` in a config file of {_CONFIG}"
+    if not is_url(url) or "{" in url:
+        raise ValueError(f"the spec does not say where the service runs; {advice}")
+    if any(mark in check_url(url) for mark in "?#"):
+        raise ValueError("a server's URL cannot have a query or a fragment")
+    if fetched and not service.server and (service.headers or service.query) and origin(url) != origin(service.spec):
+        raise ValueError(f"the spec would send your keys to {origin(url)}; if that is right, {advice}")
+    return url.rstrip("/")

@@ -1,0 +1,143 @@
+"""Call the operations of OpenAPI services."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+
+import httpx
+
+from engine.core.errors import Outage, one_line, redact
+from engine.core.literals import dump, encodable
+from engine.core.retry import MAX_WAIT, backoff
+from engine.core.tools import Code, Observation, Unsent
+from engine.core.version import __version__
+from engine.tools.openapi.operations import Route, is_json
+from engine.tools.openapi.requests import build_request, climbs
+from engine.tools.servers import keep_out_of_logs, origin
+
+SOURCE = "openapi"
+RETRIES = 3
+MAX_REDIRECTS = 5
+_PASSING = (429, 502, 503, 504)
+_CODES = {
+    **dict.fromkeys((400, 422), Code.BAD_INPUT),
+    **dict.fromkeys((401, 403), Code.UNAUTHORIZED),
+    408: Code.TIMEOUT,
+    429: Code.TOO_MANY_REQUESTS,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """An operation, with what its service's config adds to each request."""
+
+    route: Route
+    reads: bool
+    headers: dict[str, str] = field(repr=False)
+    query: dict[str, str] = field(repr=False)
+    slashes: bool
+
+
+class OpenApiTools:
+    """The address of a tool is its service, method and path. A read may be sent again; a write never is."""
+
+    def __init__(self, targets: Mapping[tuple[str, ...], Target], secrets: tuple[str, ...], *, max_bytes: int) -> None:
+        self._targets = targets
+        self._secrets = secrets
+        self._max_bytes = max_bytes
+        keep_out_of_logs(secrets)
+        # A cookie that one search was given must not go out with another's calls.
+        self._client = httpx.AsyncClient(
+            limits=httpx.Limits(max_connections=None), cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+        )
+
+    def host(self, address: tuple[str, ...]) -> str:
+        return httpx.URL(self._targets[address].route.server).netloc.decode()
+
+    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+        target = self._targets[address]
+        try:
+            request = build_request(
+                target.route, arguments, headers=target.headers, query=target.query, slashes=target.slashes
+            )
+        except ValueError as error:
+            return Observation.failure(encodable(f"Invalid arguments: {error}"), Code.BAD_INPUT)
+        request.headers.setdefault("user-agent", f"toolgrove/{__version__}")
+        request.headers.setdefault("accept", "application/json, */*;q=0.5")
+        request.extensions["timeout"] = httpx.Timeout(None, connect=10).as_dict()
+        attempt = 0
+        while True:
+            last = attempt == RETRIES or not target.reads
+            try:
+                async with asyncio.timeout(timeout):
+                    reply, result = await self._send(request, target)
+            except httpx.HTTPError as error:
+                if last:
+                    cause = redact(one_line(error), self._secrets)
+                    unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and error.request is request
+                    kind = Unsent if unsent else Outage
+                    raise kind(f"the service at {origin(target.route.server)} did not answer: {cause}") from None
+                pause = backoff(attempt)
+            else:
+                pause = backoff(attempt, reply.headers)
+                if last or reply.status_code not in _PASSING or pause > MAX_WAIT:
+                    return replace(result, text=redact(result.text, self._secrets))
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    async def _send(self, request: httpx.Request, target: Target) -> tuple[httpx.Response, Observation]:
+        for _ in range(MAX_REDIRECTS + 1):
+            reply = await self._client.send(request, stream=True)
+            try:
+                if reply.next_request is None:
+                    return reply, await self._observe(reply)
+            finally:
+                await reply.aclose()
+            if not _may_follow(reply.next_request, target):
+                break
+            # httpx leaves both out of a redirect, and they may hold the key.
+            cookie, request = request.headers.get("cookie"), reply.next_request
+            request.headers.update({"cookie": cookie} if cookie else {})
+            request.url = request.url.copy_merge_params(target.query) if target.query else request.url
+        return reply, Observation.failure(f"HTTP {reply.status_code}: the redirect was not followed", Code.BAD_REPLY)
+
+    async def _observe(self, reply: httpx.Response) -> Observation:
+        content = bytearray()
+        async for chunk in reply.aiter_bytes():
+            content += chunk
+            if len(content) > self._max_bytes:
+                cause = f"HTTP {reply.status_code}: the reply is over the limit of {self._max_bytes} bytes"
+                return Observation.failure(cause, Code.BAD_REPLY)
+        status, response = reply.status_code, _decoded(bytes(content), reply)
+        code = (
+            Code.OK if reply.is_success else _CODES.get(status, Code.NOT_WORKING if status >= 500 else Code.TOOL_ERROR)
+        )
+        error = "" if reply.is_success else f"HTTP {status} {httpx.codes.get_reason_phrase(status)}".strip()
+        if reply.is_success and not content:
+            response = f"HTTP {status}"
+        return Observation(encodable(dump({"error": error, "response": response})), code)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+
+def _may_follow(request: httpx.Request, target: Target) -> bool:
+    """Only within the server's own URL, and only where that does not send a write again."""
+    server, url = httpx.URL(target.route.server), request.url
+    inside = origin(url) == origin(server) and f"{url.path}/".startswith(server.path.rstrip("/") + "/")
+    return inside and not climbs(url.path) and (target.reads or request.method == "GET")
+
+
+def _decoded(content: bytes, reply: httpx.Response) -> Any:
+    media_type = reply.headers.get("content-type", "").partition(";")[0]
+    try:
+        text = content.decode(reply.encoding or "utf-8").removeprefix("\ufeff")
+    except (UnicodeError, LookupError):
+        return f"({len(content)} bytes of {media_type or 'binary data'})"
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_constant=str) if is_json(media_type) else text
+    return text

@@ -1,0 +1,168 @@
+"""Specs as people write them, and the requests that they call for."""
+
+import json
+
+import llguidance
+import pytest
+from jsonschema import Draft202012Validator
+
+from engine.core.errors import InputError
+from engine.formats import grammar
+from engine.tools.openapi.listing import list_openapi
+from engine.tools.openapi.operations import Route, Slot
+from engine.tools.openapi.requests import build_request
+from tests.support.harbour import serving, web_service
+from tests.support.listed import specs, write_json
+
+SERVER = "http://127.0.0.1:9"
+YAML = """\
+openapi: 3.0.3
+info: {title: Fleet, version: 1.0}
+servers: [{url: "http://127.0.0.1:{port}/v1", variables: {port: {default: 9}}}]
+paths:
+  /ships/{id}:
+    parameters:
+      - &flag {name: flag, in: query, schema: {type: string, enum: [NO, on, 12:30, 2024-01-31]}}
+      - {name: Host, in: header, schema: {type: string}}
+    put:
+      operationId: ships.update
+      parameters:
+        - {<<: *flag, name: origin, required: true}
+      requestBody: {$ref: "parts/ship.yaml#/Body"}
+      responses: {200: {description: Done}}
+    get: {}
+"""
+PART = """\
+Body:
+  required: true
+  content:
+    application/xml: {}
+    application/json: {schema: {$ref: "#/Ship"}}
+Ship:
+  type: object
+  required: [serial, draught]
+  properties:
+    serial: {type: string, readOnly: true}
+    draught: {type: number, minimum: 0, exclusiveMinimum: true, nullable: true, required: true, x-unit: m}
+    call: {type: string, pattern: '^(?!X)\\w+$', example: GB}
+"""
+
+
+def spec_with(schema, schemas=None):
+    body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    paths = {"/x": {"post": {"operationId": "x", "requestBody": body}}}
+    return {"openapi": "3.1.0", "servers": [{"url": SERVER}], "paths": paths, "components": {"schemas": schemas or {}}}
+
+
+def ref(name):
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+@pytest.mark.parametrize("save", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_yaml_with_anchors_and_a_second_file(tmp_path, save):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/ship.yaml").write_text(save(PART))
+    (tmp_path / "my fleet.yaml").write_text(save(YAML))
+    listing = list_openapi([str(tmp_path / "my fleet.yaml")])
+    assert list(specs(listing)) == ["get_ships_id", "ships_update"]
+    flag = {"type": "string", "enum": ["NO", "on", "12:30", "2024-01-31"]}
+    assert specs(listing)["ships_update"].parameters == {
+        "type": "object",
+        "properties": {
+            "id": {"type": "string"},
+            "flag": flag,
+            "origin": flag,
+            "draught": {"type": ["number", "null"], "exclusiveMinimum": 0},
+            "call": {"type": "string", "examples": ["GB"]},
+        },
+        "required": ["id", "origin", "draught"],
+    }
+    assert listing.build(max_bytes=1).host(("Fleet", "GET", "/ships/{id}")) == "127.0.0.1:9"
+
+
+def test_shared_and_cyclic_schemas_stay_small_and_have_a_grammar(tmp_path):
+    schemas = {
+        f"S{i}": {"type": "object", "properties": {"a": ref(f"S{i + 1}"), "b": ref(f"S{i + 1}")}} for i in range(60)
+    }
+    schemas["S60"] = {"oneOf": [ref("S0"), {"type": "integer"}]}
+    tool = specs(list_openapi([write_json(tmp_path / "s.json", spec_with(ref("S0"), schemas))]))["x"]
+    assert len(json.dumps(tool.parameters)) < 10_000
+    Draft202012Validator.check_schema(tool.parameters)
+    assert not Draft202012Validator(tool.parameters).is_valid({"a": {"b": 1}})
+    assert llguidance.LLMatcher.validate_grammar(f"start: {grammar.arguments(tool)}") == ""
+
+
+def test_a_remote_reference_is_not_fetched(tmp_path):
+    app = web_service()
+    with serving(app) as url:
+        path = write_json(tmp_path / "s.json", spec_with({"$ref": f"{url}/openapi.json#/components/schemas/Ship"}))
+        with pytest.raises(InputError, match=r"POST /x: .*bundle the spec"):
+            list_openapi([path])
+    assert app.state.requests == []
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "expected an OpenAPI spec"),
+        ('{"openapi": ', "line 1, column 13: not valid JSON"),
+        ("a: [\nb: }", "line 2: not valid YAML"),
+        ("a: " + "[" * 300, "nested more than 200"),
+        (BOMB, "aliases expand"),
+        ({"swagger": "2.0"}, "Swagger 2"),
+        ({"openapi": "3.1.0"}, "it has 0 operations"),
+        ({"openapi": "3.1.0", "paths": [1]}, "not valid OpenAPI"),
+        ({"openapi": "3.1.0", "paths": {"/x": {"get": {}}}}, "does not say where the service runs"),
+        (spec_with(ref("Gone")), "POST /x: .*Gone: there is nothing at that place"),
+        (spec_with(ref("A"), {"A": ref("B"), "B": ref("A")}), "leads back to itself"),
+        (spec_with({"$ref": "../outside.json"}), "only files under the spec's own folder"),
+        ({"openapiServers": {"a": {"spec": "s", "header": {}}}}, "a: header: Extra inputs"),
+        ({"openapiServers": {"a": {"spec": "s", "headers": {"K": "${UNSET_KEY}"}}}}, "UNSET_KEY is not set"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_spec_gives_one_line(tmp_path, content, message):
+    (tmp_path / "specs").mkdir()
+    write_json(tmp_path / "outside.json", {"type": "string"})
+    path = tmp_path / "specs/spec"
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(InputError, match=message) as refusal:
+        list_openapi([str(path)])
+    assert str(refusal.value).startswith(str(path))
+    assert "\n" not in str(refusal.value)
+
+
+LIST, OBJECT = ["a", "b c"], {"r": 1, "g": True}
+
+
+@pytest.mark.parametrize(
+    ("place", "style", "explode", "value", "expected"),
+    [
+        ("path", "simple", False, LIST, "a,b%20c"),
+        ("path", "simple", False, OBJECT, "r,1,g,true"),
+        ("path", "simple", True, OBJECT, "r=1,g=true"),
+        ("path", "label", False, LIST, ".a,b%20c"),
+        ("path", "label", True, OBJECT, ".r=1.g=true"),
+        ("path", "matrix", False, LIST, ";v=a,b%20c"),
+        ("path", "matrix", True, LIST, ";v=a;v=b%20c"),
+        ("query", "form", True, LIST, "?v=a&v=b%20c"),
+        ("query", "form", True, OBJECT, "?r=1&g=true"),
+        ("query", "form", False, ["a,b", 2.0], "?v=a%2Cb,2"),
+        ("query", "spaceDelimited", False, [1, 2], "?v=1%202"),
+        ("query", "pipeDelimited", False, [1, 2], "?v=1%7C2"),
+        ("query", "deepObject", True, OBJECT, "?v%5Br%5D=1&v%5Bg%5D=true"),
+        ("query", "json", False, [1], "?v=%5B1%5D"),
+    ],
+)
+def test_parameter_styles(place, style, explode, value, expected):
+    route = Route("GET", SERVER, "/{v}" if place == "path" else "/", {"v": Slot(place, "v", style, explode)})
+    assert str(build_request(route, {"v": value}, headers={}, query={}, slashes=False).url) == f"{SERVER}/{expected}"
+
+
+def test_an_exploded_object_cannot_replace_a_configured_value():
+    route = Route("GET", SERVER, "/", {"v": Slot("query", "v")})
+    request = build_request(route, {"v": {"key": "theirs", "q": 1}}, headers={}, query={"key": "ours"}, slashes=False)
+    assert request.url.query == b"q=1&key=ours"
