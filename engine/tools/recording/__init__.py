@@ -1,0 +1,1 @@
+"""Record what tools reply, and replay it without them."""

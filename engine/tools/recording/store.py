@@ -1,0 +1,188 @@
+"""A recording: a folder with one small file for each reply, named by a hash of the call.
+
+There is no index and no lock, so any number of processes can write at once and a look-up costs the same at any size.
+
+    recording.json                        the version
+    replies/<tool>/<call>.json            a real reply, for anyone who makes that call
+    simulated/<tool>/<call>.json          one that a model wrote
+    queries/<query>/<call>-<n>.json       what one query got the n-th time that it made the call, failures too
+    tools/<source>/<references>.json      the tools that a source listed
+"""
+
+import hashlib
+import heapq
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from engine.core.errors import InputError, one_line, redact
+from engine.core.task import Binding
+from engine.core.tools import Code, Observation
+
+VERSION = 1
+MANIFEST = "recording.json"
+
+
+class Storage(Protocol):
+    """A folder in which every write is atomic."""
+
+    name: str
+
+    def make(self, *subfolders: str) -> None: ...
+
+    def sizes(self, subfolder: str = "") -> dict[str, int]: ...
+
+    def read(self, name: str) -> bytes | None: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Key:
+    """A call, and the `writes` before it on its path. The order of an object's keys, and 2 or 2.0, do not matter."""
+
+    source: str
+    address: tuple[str, ...]
+    arguments: dict[str, Any]
+    writes: Sequence[Any] = field(default=())
+
+    @cached_property
+    def tool(self) -> str:
+        return digest([self.source, self.address])
+
+    @cached_property
+    def call(self) -> str:
+        return digest([self.source, self.address, self.arguments, self.writes])
+
+    def by_name(self, function: str) -> "Key":
+        """The key for a reply from a file that names the function but not its address."""
+        return Key(self.source, ("", function), self.arguments, self.writes)
+
+
+class Entry(BaseModel):
+    source: str
+    address: tuple[str, ...]
+    arguments: Any
+    text: str
+    code: Code
+    simulated: bool
+
+    @property
+    def observation(self) -> Observation:
+        return Observation(self.text, self.code, simulated=self.simulated)
+
+
+_Value = TypeVar("_Value")
+_ENTRY, _BINDINGS, _MANIFEST = TypeAdapter(Entry), TypeAdapter(list[Binding]), TypeAdapter(dict[str, Any])
+
+
+class Recording:
+    """Every method blocks, and may be called from several threads."""
+
+    def __init__(self, folder: Storage) -> None:
+        self.name = folder.name
+        self._folder = folder
+        self._made: set[str] = set()
+
+    def open(self, *, create: bool = False) -> None:
+        manifest = self._read(MANIFEST, _MANIFEST)
+        if manifest is None and create:
+            self._write(MANIFEST, {"version": VERSION})
+        elif manifest is None:
+            raise InputError(f"{self.name}: not a recording; make one with --record or `toolgrove tools import`")
+        elif manifest.get("version") != VERSION:
+            raise InputError(f"{self.name}: a recording of version {manifest.get('version')}; expected {VERSION}")
+
+    def find(self, key: Key, function: str, visit: tuple[str, int] | None = None) -> Observation | None:
+        """What the `visit` (a query and a count) got, or else a real reply, or else a simulated one."""
+        names = [_visit_name(key, visit)] if visit else []
+        names += [_name(key, False), _name(key.by_name(function), False), _name(key, True)]
+        return next((entry.observation for name in names if (entry := self._read(name, _ENTRY))), None)
+
+    def add(self, key: Key, reply: Observation, secrets: Sequence[str] = ()) -> bool:
+        """Keep a reply for everyone. Returns False if the call has one already, which stays."""
+        name = _name(key, reply.simulated)
+        if new := self._folder.read(name) is None:
+            self._write(name, _entry(key, reply, secrets))
+        return new
+
+    def add_visit(self, key: Key, visit: tuple[str, int], reply: Observation, secrets: Sequence[str] = ()) -> None:
+        self._write(_visit_name(key, visit), _entry(key, reply, secrets))
+
+    def examples(self, key: Key, function: str, count: int) -> list[Entry]:
+        """Up to `count` real replies of the call's tool. This lists that tool's files, so keep the result."""
+        folders = [f"replies/{key.tool}", f"replies/{key.by_name(function).tool}"]
+        names = [
+            f"{folder}/{name}" for folder in folders for name in heapq.nsmallest(count, self._folder.sizes(folder))
+        ]
+        return [entry for name in names[:count] if (entry := self._read(name, _ENTRY))]
+
+    def save_tools(self, source: str, references: Sequence[str], bindings: Sequence[Binding]) -> None:
+        """`references` say where the tools came from. They may hold keys, so only their hash is kept."""
+        self._write(f"tools/{source}/{digest(references)}.json", _BINDINGS.dump_python(list(bindings), mode="json"))
+
+    def tools(self, source: str, references: Sequence[str]) -> list[Binding]:
+        """If only one list was saved for the source, it serves any references: paths and ports change."""
+        saved, name = list(self._folder.sizes(f"tools/{source}")), f"{digest(references)}.json"
+        if name not in saved and len(saved) != 1:
+            found = f"{len(saved)} lists of {source} tools, none for this --{source}" if saved else f"no {source} tools"
+            raise InputError(f"{self.name}: the recording has {found}")
+        return self._read(f"tools/{source}/{name if name in saved else saved[0]}", _BINDINGS) or []
+
+    def _read(self, name: str, kind: TypeAdapter[_Value]) -> _Value | None:
+        if (data := self._folder.read(name)) is None:
+            return None
+        try:
+            return kind.validate_python(json.loads(data))
+        except (ValidationError, ValueError, RecursionError) as error:
+            raise InputError(f"{self.name}/{name}: the file is damaged: {one_line(error)}") from None
+
+    def _write(self, name: str, value: Any) -> None:
+        if (parent := name.rpartition("/")[0]) not in self._made:
+            self._folder.make(*filter(None, [parent]))
+            self._made.add(parent)
+        self._folder.write(name, json.dumps(value).encode() + b"\n")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(_canonical(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _name(key: Key, simulated: bool) -> str:
+    return f"{'simulated' if simulated else 'replies'}/{key.tool}/{key.call}.json"
+
+
+def _visit_name(key: Key, visit: tuple[str, int]) -> str:
+    return f"queries/{digest(visit[0])}/{key.call}-{visit[1]}.json"
+
+
+def _entry(key: Key, reply: Observation, secrets: Sequence[str]) -> dict[str, Any]:
+    """The arguments are there for people and for the simulator. No look-up reads them."""
+    return {
+        "source": key.source,
+        "address": key.address,
+        "arguments": _redacted(key.arguments, secrets),
+        "text": redact(reply.text, secrets),
+        "code": int(reply.code),
+        "simulated": reply.simulated,
+    }
+
+
+def _redacted(value: Any, secrets: Sequence[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item, secrets) for item in value]
+    return redact(value, secrets) if isinstance(value, str) else value
