@@ -1,0 +1,77 @@
+"""What tables and charts share: the runs' order and marks, the metrics' names, and how a number is written."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from engine.evaluation.results import Rate, Row, Score
+
+#: The style sheet has so many. A run's number tells it apart when they repeat, or cannot be seen.
+COLOURS = 10
+_TITLES = {"sopr": "SoPR", "sowr": "SoWR", "fac": "FAC", "tooleval_pass_rate": "ToolEval pass rate"}
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    number: int
+    row: Row
+
+    @property
+    def colour(self) -> str:
+        return f"c{(self.number - 1) % COLOURS}"
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    key: str
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.key) or (self.key if self.key.startswith(("pass@", "pass^")) else words(self.key))
+
+    def of(self, score: Score | None) -> Rate | None:
+        if score is None:
+            return None
+        return {"pass_rate": score.pass_rate, "win_rate": score.win_rate, **score.rates}.get(self.key)
+
+    def text(self, score: Score | None) -> str:
+        if score is None or (rate := self.of(score)) is None:
+            return UNKNOWN
+        floor = self.key == "pass_rate" and score.tally.undecided
+        return f"{'≥ ' if floor else ''}{rate.value:.1f}"
+
+
+PASS_RATE, WIN_RATE = Metric("pass_rate"), Metric("win_rate")
+UNKNOWN = "\N{EN DASH}"
+
+
+def ranked(rows: Iterable[Row]) -> list[Run]:
+    """By pass rate and then by win rate, with unknown ones last."""
+
+    def standing(row: Row) -> list[float]:
+        return [-rate.value if rate else 1 for rate in (row.overall.pass_rate, row.overall.win_rate)]
+
+    return [Run(number, row) for number, row in enumerate(sorted(rows, key=standing), 1)]
+
+
+def metrics(scores: Iterable[Score]) -> list[Metric]:
+    """Those that any of the scores has."""
+    listed = list(scores)
+    candidates = (PASS_RATE, WIN_RATE, *(Metric(key) for score in listed for key in score.rates))
+    return [metric for metric in dict.fromkeys(candidates) if any(map(metric.of, listed))]
+
+
+def words(key: str) -> str:
+    return (key[:1].upper() + key[1:]).replace("_", " ")
+
+
+def interval(rate: Rate | None, form: str = ".1f") -> str:
+    if rate is None or rate.low is None or rate.high is None:
+        return ""
+    return f"{rate.low:{form}} to {rate.high:{form}}"
+
+
+def amount(value: float | None) -> str:
+    """Whole numbers from 100 up, and three significant digits below."""
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
