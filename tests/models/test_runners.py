@@ -1,6 +1,7 @@
 """Every runner against the model's own logits, over any cutting of sequences into steps."""
 
 import functools
+import platform
 import tempfile
 
 import numpy as np
@@ -98,11 +99,16 @@ def compiler(monkeypatch):
     kernel.load_kernel.cache_clear()
 
 
-def test_the_kernel_also_works_with_narrow_vectors(compiler):
-    compiler.setattr(kernel, "_FLAGS", tuple(flag for flag in kernel._FLAGS if flag != "-march=native"))
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags name x86 instructions")
+@pytest.mark.parametrize(("flag", "lanes"), [("-mno-avx512vnni", 16), ("-mno-avx512f", 8), ("-mno-avx2", 4)])
+def test_the_kernel_also_works_with_fewer_instructions(compiler, flag, lanes):
     model, expected = reference("qwen2", True)
-    assert kernel.load_kernel().lanes() == 4
+    rounding = largest_error(FusedRunner(model, 300, int8=True), expected, LONG)
+    kernel.load_kernel.cache_clear()
+    compiler.setattr(kernel, "_FLAGS", (*kernel._FLAGS, flag))
+    assert kernel.load_kernel().lanes() <= lanes
     assert largest_error(FusedRunner(model, 300), expected, LONG) < 1e-4
+    assert largest_error(FusedRunner(model, 300, int8=True), expected, LONG) == pytest.approx(rounding, rel=0.2)
 
 
 def test_without_a_compiler_the_packed_runner_serves(compiler):

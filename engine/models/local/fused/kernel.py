@@ -41,7 +41,7 @@ class Model(ctypes.Structure):
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "spans wanted cos sin hidden normed wide partial logits"),
+        *_fields(c_void_p, "spans wanted cos sin hidden normed wide partial levels units logits"),
         *_fields(c_long, "span_count rows wanted_count threads"),
     )
 

@@ -15,12 +15,11 @@ def pack(weight: torch.Tensor, lanes: int, *, int8: bool) -> tuple[torch.Tensor,
     if int8:
         scale = weight.abs().amax(1).clamp_min(1e-20) / 127
         levels = (weight / scale[:, None]).round().to(torch.int8)
-        # The kernel reads each byte at the top of its word.
-        return levels.view(-1, 2, lanes, inputs // 2, 2).permute(0, 3, 2, 4, 1).contiguous(), scale / 2**24
+        return levels.view(-1, 2, lanes, inputs // 2, 2).permute(0, 3, 2, 4, 1), scale
     narrow = weight.bfloat16()
     if torch.equal(narrow.float(), weight):
-        return narrow.view(-1, 2, lanes, inputs).permute(0, 3, 2, 1).contiguous(), None
-    return weight.view(-1, 2 * lanes, inputs).transpose(1, 2).contiguous(), None
+        return narrow.view(-1, 2, lanes, inputs).permute(0, 3, 2, 1), None
+    return weight.view(-1, 2 * lanes, inputs).transpose(1, 2), None
 
 
 def interleave(gate: torch.Tensor, up: torch.Tensor, lanes: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from engine.models.local.fused import kernel
+from engine.models.local.fused.memory import Arena, huge_empty
 from engine.models.local.fused.panels import interleave, pack
 from engine.models.local.runner import Feed, flatten
 
@@ -23,7 +24,7 @@ class FusedState:
         depth, heads, size = shape
         self.length = 0
         self.capacity = capacity + -capacity % panel
-        self.cache = torch.empty(depth, 2, heads, self.capacity, size, dtype=dtype)
+        self.cache = huge_empty((depth, 2, heads, self.capacity, size), dtype)
         self._panel = panel
 
     def crop(self, length: int) -> None:
@@ -38,7 +39,7 @@ class FusedState:
 class FusedRunner:
     """Raises NotImplementedError for a model of another layout. It keeps no reference to the model's layers.
 
-    With `int8`, weights are rounded to 8 bits and the cache to 16.
+    With `int8`, weights are rounded to 8 bits, and their inputs and the cache to 16.
     """
 
     rewinds = True
@@ -63,7 +64,7 @@ class FusedRunner:
         ):
             raise NotImplementedError("the CPU kernel does not support this model's sizes, window or activation")
 
-        self._held: list[torch.Tensor] = []
+        self._hold = Arena().hold
         self._embed, self._rotary = body.embed_tokens, body.rotary_emb
         self._vocabulary = len(model.lm_head.weight)
         self._shape = (len(body.layers), shared, size)
@@ -80,21 +81,13 @@ class FusedRunner:
             cache_format=self._dtype.itemsize,
             epsilon=config.rms_norm_eps,
         )
-        self._scratch_widths = (
-            max(config.hidden_size, heads * size),
-            max(config.intermediate_size, (heads + 2 * shared) * size),
-            self._kernel.max_parts() * heads * (size + 2),
-        )
+        narrow = max(config.hidden_size, heads * size)
+        wide = max(config.intermediate_size, (heads + 2 * shared) * size, narrow)
+        # For each row of a step: `normed`, `wide`, `partial`, `levels` and `units` in the kernel's Step.
+        self._scratch_widths = (narrow, wide, self._kernel.max_parts() * heads * (size + 2), wide // 2, 1)
         self._scratch = [torch.empty(0, width) for width in self._scratch_widths]
         self.bytes_per_token = 2 * len(body.layers) * shared * size * self._dtype.itemsize
         self.step_tokens = STEP_TOKENS
-
-    def _hold(self, tensor: torch.Tensor | None) -> int | None:
-        """The address of a tensor that now lives as long as this runner."""
-        if tensor is None:
-            return None
-        self._held.append(tensor.detach().contiguous())
-        return self._held[-1].data_ptr()
 
     def _matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> kernel.Matrix:
         panels, scale = pack(weight, self._lanes, int8=self._int8)
