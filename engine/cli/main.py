@@ -12,7 +12,7 @@ from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.version import __version__
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-COMMANDS = ("infer", "demo", "format", "tools", "retriever", "evaluate")
+COMMANDS = ("infer", "demo", "format", "tools", "retriever", "evaluate", "generate", "preprocess", "train", "serve", "view")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,1 @@
+"""Make training data from searches, and fine-tune on it."""
