@@ -27,13 +27,14 @@ def read_steps(path: str, *, compat: bool = False) -> list[Step]:
         generation = answer["answer_generation"]
         functions = [entry.get("function", entry) for entry in generation["function"]]
         tools = tuple(ToolSpec(f["name"], f["description"], f["parameters"]) for f in functions)
-        histories = [_messages(history, compat) for history in generation.get("train_messages", [])]
+        histories = [read_history(history, compat=compat) for history in generation.get("train_messages", [])]
         return [Step(Request(tuple(history[:-1]), tools), history[-1]) for history in histories]
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path}: not a ToolBench answer file ({one_line(error)})") from None
 
 
-def _messages(history: list[dict[str, Any]], compat: bool) -> list[Message]:
+def read_history(history: list[dict[str, Any]], *, compat: bool = False) -> list[Message]:
+    """Results pair with calls by their order, since stored call ids may repeat."""
     messages: list[Message] = []
     unanswered = []
     for entry in history:

@@ -1,0 +1,167 @@
+"""ToolEval's converted answers: for each query, the one path that is judged."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.core.errors import InputError, one_line
+from engine.core.files import read_records
+from engine.core.messages import Call
+from engine.core.tools import FINISH, GIVE_UP
+from engine.search.finish import final_answer
+from engine.toolbench.histories import read_history
+from engine.toolbench.subsets import query_id
+from engine.toolbench.trees import deepest, path_to, read_tree
+
+Json = dict[str, Any]
+_NAME = re.compile(r"""\s*\{\s*['"]name['"]:\s*['"]([^'"]*)""")
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A reply of text, or a `tool` call: `{name, arguments, response}`, or in older files the start of its repr."""
+
+    role: str
+    message: str | Json
+
+    @property
+    def name(self) -> str | None:
+        if self.role != "tool":
+            return None
+        if isinstance(self.message, dict):
+            return str(self.message.get("name"))
+        found = _NAME.match(self.message)
+        return found[1] if found else ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Answer:
+    """`finish` is the raw arguments of the Finish call, or empty."""
+
+    query: str
+    tools: list[Json]
+    method: str
+    finish: str
+    turns: tuple[Turn, ...]
+
+    @property
+    def calls(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.role == "tool"]
+
+    @property
+    def functions(self) -> list[Json]:
+        return [tool.get("function", tool) for tool in self.tools]
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [str(function["name"]) for function in self.functions]
+
+    @property
+    def invented_calls(self) -> int:
+        offered = {*self.tool_names, FINISH}
+        return sum(call.name not in offered for call in self.calls)
+
+    @property
+    def gave_up(self) -> bool:
+        fields = Call(FINISH, self.finish).values_or_empty()
+        return fields.get("return_type") == GIVE_UP if fields else GIVE_UP in self.finish
+
+    @property
+    def text(self) -> str | None:
+        """The final answer. None if it is blank, or the path does not end by giving one."""
+        if self.gave_up or not self.calls or self.calls[-1].name != FINISH:
+            return None
+        call = Call(FINISH, self.finish)
+        fields = call.values_or_empty()
+        if "final_answer" in fields or "return_type" in fields:
+            text = "" if fields.get("final_answer") is None else final_answer(call)
+        else:
+            text = final_answer(call) if not fields and '"final_answer"' in self.finish else self.finish
+        return text if text.strip() else None
+
+    def as_json(self) -> Json:
+        details: list[Json] = []
+        for turn in reversed((Turn("system", ""), Turn("user", ""), *self.turns)):
+            details = [{"role": turn.role, "message": turn.message, "next": details}]
+        body = {"method": self.method, "total_steps": len(self.turns) + 2, "final_answer": self.finish}
+        return {"query": self.query, "available_tools": self.tools, "answer": body | {"answer_details": details}}
+
+
+@contextmanager
+def expecting(place: str, kind: str) -> Iterator[None]:
+    """Turn the errors of walking JSON of another shape into one that names the place."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"{place}: not {kind}: it has no {error}") from None
+    except (IndexError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise InputError(f"{place}: not {kind} ({one_line(error)})") from None
+
+
+def convert(answer: Json, method: str) -> Answer:
+    """The path of an answer file. Where it has no valid one, its longest stands in; ToolEval draws one at random."""
+    generation = answer["answer_generation"]
+    turns = []
+    if valid := bool(generation["valid_data"]):
+        messages = read_history(generation["train_messages"][-1])
+        results = {message.answers: message.content for message in messages if message.answers}
+        for reply in (message for message in messages if message.role == "assistant"):
+            calls = [_call(call.name, call.arguments, results.get(call)) for call in reply.calls]
+            turns += calls or [Turn("assistant", reply.content or "")]
+    else:
+        entries = read_tree(answer)
+        for entry in (entries[index] for index in path_to(entries, deepest(entries))):
+            thought = entry.name is None
+            turns.append(Turn("assistant", entry.text) if thought else _call(entry.name, entry.text, entry.observation))
+    finish = generation["final_answer"] if valid else ""
+    return _checked(generation["query"], generation["function"], method, finish, turns)
+
+
+def _call(name: str | None, arguments: str, response: str | None) -> Turn:
+    return Turn("tool", {"name": name, "arguments": arguments, "response": "" if name == FINISH else response or ""})
+
+
+def _checked(query: Any, tools: Any, method: Any, finish: Any, turns: list[Turn]) -> Answer:
+    if not isinstance(query, str) or not isinstance(finish or "", str):
+        raise ValueError("query and final_answer must be text")
+    answer = Answer(query=query, tools=list(tools or ()), method=str(method), finish=finish or "", turns=tuple(turns))
+    if not all(answer.tool_names):
+        raise ValueError("a tool has no name")
+    return answer
+
+
+def read_keyed(path: str | Path) -> dict[str, Json]:
+    """An object of objects keyed by query id, or records that each hold their `query_id`."""
+    found: dict[str, Json] = {}
+    for number, record in enumerate(read_records(path), 1):
+        if not isinstance(record, dict):
+            raise InputError(f"{path}: entry {number}: expected an object keyed by query id")
+        for key, entry in [(record["query_id"], record)] if "query_id" in record else record.items():
+            key = query_id(key, f"{path}: entry {number}")
+            if not isinstance(entry, dict):
+                raise InputError(f"{path}: expected an object for each query id, and {key[:80]} has none")
+            if found.setdefault(key, entry) != entry:
+                raise InputError(f"{path}: query {key} appears twice, with different values")
+    return found
+
+
+def read_converted(path: str | Path) -> dict[str, Answer]:
+    answers = {}
+    for key, entry in read_keyed(path).items():
+        with expecting(f"{path}: query {key}", "a converted answer"):
+            body, turns = entry["answer"], []
+            nodes = body["answer_details"]
+            while nodes:
+                node, *others = [nodes] if isinstance(nodes, dict) else nodes
+                if others:
+                    raise ValueError("answer_details branches, and only one path can be judged")
+                if node["role"] in ("assistant", "tool"):
+                    message = node["message"]
+                    turns.append(Turn(node["role"], message if isinstance(message, dict) else str(message or "")))
+                nodes = node.get("next")
+            method = body.get("method", "")
+            answers[key] = _checked(entry["query"], entry["available_tools"], method, body["final_answer"], turns)
+    return answers
