@@ -34,9 +34,22 @@ def rate(subsets: Subsets) -> Rate | None:
         return (squares / widest + _DOUBT) / (len(scores) + _DOUBT) if widest else 1
 
     size = len(filled) ** 2 / sum(weight(s, centre) / len(s) for s, centre in zip(filled, means, strict=True))
+    return _wilson(mean, size)
+
+
+def pooled_rate(groups: Sequence[Sequence[float]]) -> Rate:
+    """The mean of all scores, where those of one group, such as several answers to one query, may go together."""
+    count = sum(map(len, groups))
+    mean = math.fsum(score for group in groups for score in group) / count
+    alike = sum(len(group) ** 2 for group in groups)
+    spread = math.fsum((sum(group) - mean * len(group)) ** 2 for group in groups)
+    return _wilson(mean, count**2 / (max(spread / (mean * (1 - mean)), count) if 0 < mean < 1 else alike))
+
+
+def _wilson(mean: float, size: float) -> Rate:
     pull = _Z**2 / size
     middle = (mean + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * widest + pull**2 / 4) / (1 + pull)
+    reach = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
     return Rate(100 * mean, 100 * min(max(middle - reach, 0), mean), 100 * max(min(middle + reach, 1), mean))
 
 

@@ -1,0 +1,124 @@
+"""An evaluation's results for a terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from engine.cli.output import label, printable
+from engine.evaluation.results import Rate, Results, Row, Score
+
+_UNKNOWN = "-"
+_PIPED_WIDTH = 240
+
+
+def print_results(results: Results, place: str, *, as_json: bool) -> int:
+    """Tables on stdout, or with `as_json` on stderr beside the JSON. Returns the exit code."""
+    console = Console(stderr=as_json, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    for table in _tables(results):
+        console.print(table)
+    for line in _remarks(results):
+        console.print(Text(printable(line)), soft_wrap=True)
+    lines = [*(f"Warning: {warning}" for warning in results.warnings), f"Results: {place}"]
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    if as_json:
+        print(json.dumps(results.summary()))
+    return 0 if results.ok else 1
+
+
+def _tables(results: Results) -> Iterator[Table]:
+    """Runs go down the first table and across the others, so that each fits a narrow terminal."""
+    rows = [row for row in results.rows if not row.imported]
+    yield _table(
+        ("Run", "Pass rate (95%)", "Win rate (95%)", "Tokens"),
+        (
+            (row.name, _passes(row.overall), _win_rate(row, results), _number(row.spend.tokens, 0))
+            for row in results.rows
+        ),
+    )
+    if not rows:
+        return
+    names = [row.name for row in rows]
+    if len(subsets := [subset for subset in results.subsets if any(subset in row.subsets for row in rows)]) > 1:
+        yield _table(("Pass rate", *names), ((s, *(_passes(row.subsets.get(s)) for row in rows)) for s in subsets))
+    cells = [dict(_details(row)) for row in rows]
+    measures = dict.fromkeys(name for own in cells for name in own)
+    lines = [(name, *(own.get(name, _UNKNOWN) for own in cells)) for name in measures]
+    yield _table(("", *names), (line for line in lines if set(line[1:]) - {_UNKNOWN, "0"}))
+
+
+def _details(row: Row) -> Iterator[tuple[str, str]]:
+    yield from ((name.replace("_", " "), str(count)) for name, count in asdict(row.overall.tally).items())
+    yield from ((name, _rate(rate)) for name, rate in row.overall.rates.items())
+    yield from ((name, _number(mean, 2)) for name, mean in row.overall.means.items())
+    spend = row.spend
+    yield "invented calls, %", _number(spend.invented_rate, 1)
+    yield "malformed replies, %", _number(spend.malformed_rate, 1)
+    yield "model calls a query", _number(spend.model_calls, 1)
+    yield "tool calls a query", _number(spend.tool_calls, 1)
+    yield "seconds a query", _number(spend.seconds, 1)
+    yield "cost a query", _number(spend.cost, 5)
+
+
+def _remarks(results: Results) -> Iterator[str]:
+    for c in results.comparisons:
+        parts = []
+        if c.difference and c.p_value is not None:
+            parts.append(f"{_rate(c.difference, '+')} points over {c.queries} queries, p = {c.p_value:.2g}")
+        if c.wins + c.ties + c.losses + c.undecided:
+            lacking = f", {c.undecided} undecided" if c.undecided else ""
+            parts.append(f"{c.wins} won, {c.ties} tied, {c.losses} lost{lacking}")
+        if c.flip_rate is not None:
+            parts.append(f"the order flipped {c.flip_rate:.1f}% of {c.judged_pairs} judged pairs")
+        yield f"{c.run} against {c.reference}: {'; '.join(parts) or 'undecided'}"
+    for a in results.agreements:
+        yield (
+            f"The judge agrees with {a.against} on {_rate(a.rate)}% of {a.answers} answers; "
+            f"the commonest label would score {a.baseline:.1f}%; kappa {_number(a.kappa, 2)}"
+        )
+    if j := results.judging:
+        cost = "" if j.cost is None else f", cost {j.cost:.4f}"
+        yield (
+            f"Judge: {j.judge}; {j.asked} calls, {j.reused} stored verdicts, {j.errors} errors, "
+            f"{j.prompt_tokens + j.completion_tokens:,} tokens{cost}"
+        )
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(label(title), justify="right" if index else "left", overflow="fold")
+    for line in lines:
+        table.add_row(*map(label, line))
+    return table
+
+
+def _passes(score: Score | None) -> str:
+    if score is None or score.pass_rate is None:
+        return _UNKNOWN
+    return ("≥ " if score.tally.undecided else "") + _rate(score.pass_rate)
+
+
+def _win_rate(row: Row, results: Results) -> str:
+    if row.name == results.reference:
+        return "reference"
+    undecided = any(c.undecided for c in results.comparisons if c.run == row.name)
+    return ("≥ " if undecided and row.overall.win_rate else "") + _rate(row.overall.win_rate)
+
+
+def _rate(rate: Rate | None, sign: str = "") -> str:
+    if rate is None:
+        return _UNKNOWN
+    ends = "" if rate.low is None else f" [{rate.low:{sign}.1f}, {rate.high:{sign}.1f}]"
+    return f"{rate.value:{sign}.1f}{ends}"
+
+
+def _number(value: float | None, digits: int) -> str:
+    return _UNKNOWN if value is None else f"{value:,.{digits}f}"

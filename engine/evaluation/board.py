@@ -1,0 +1,186 @@
+"""From graded attempts to the rows of the leaderboard, and their comparisons with the reference."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
+
+from engine.evaluation import stats
+from engine.evaluation.attempts import Attempt
+from engine.evaluation.causes import cause
+from engine.evaluation.grading import EXACT, Graded, Grades
+from engine.evaluation.results import Comparison, Preference, Rate, Row, Score, Spend
+from engine.evaluation.settings import Price
+from engine.evaluation.votes import (
+    PASSED,
+    WON,
+    WON_OUTRIGHT,
+    WORTH,
+    floor_rate,
+    preference,
+    soft_score,
+    tally,
+    tooleval_chance,
+)
+from engine.toolbench.leaderboard import OVERALL, Standing
+from engine.toolbench.verdict_files import Votes
+
+#: One run on one subset: for each test query, its repeats.
+Sheet = list[list[Graded]]
+UNRECORDED = "not recorded"
+_Z = 1.96
+
+
+def sheets_of(run: str, grades: Grades) -> dict[str, Sheet]:
+    sheets: dict[str, Sheet] = {}
+    for (subset, _), runs in grades.items():
+        if run in runs:
+            sheets.setdefault(subset, []).append(runs[run])
+    return sheets
+
+
+def flat(sheets: Iterable[Sheet]) -> list[Graded]:
+    return [graded for sheet in sheets for repeats in sheet for graded in repeats]
+
+
+def judges_of(sheets: Iterable[Sheet]) -> set[str]:
+    """Who decided the outcomes. An attempt without an answer needs no judge."""
+    return {g.votes.judge or UNRECORDED for g in flat(sheets) if g.votes and (g.opinion or g.votes.judge == EXACT)}
+
+
+def row(name: str, grades: Grades, price: Price | None, *, compat: bool) -> Row:
+    sheets = sheets_of(name, grades)
+    everything = flat(sheets.values())
+    return Row(
+        name=name,
+        judge=", ".join(sorted(judges_of(sheets.values()))) or "none needed",
+        overall=_score(list(sheets.values()), compat),
+        subsets={subset: _score([sheet], compat) for subset, sheet in sheets.items()},
+        repeats=min(len(sheet[0]) for sheet in sheets.values()),
+        spend=_spend([graded.attempt for graded in everything], price),
+        failures=dict(Counter(filter(None, map(cause, everything))).most_common()),
+    )
+
+
+def _score(sheets: list[Sheet], compat: bool) -> Score:
+    def rate(
+        value: Callable[[Graded], float | None], applies: Callable[[Graded], object] = lambda _: True
+    ) -> Rate | None:
+        """Over the subsets in which the measure applies to some attempt."""
+        kept = [sheet for sheet in sheets if any(map(applies, flat([sheet])))]
+        return floor_rate([[list(map(value, repeats)) for repeats in sheet] for sheet in kept])
+
+    def voted(value: Callable[[Votes], float | None]) -> Callable[[Graded], float | None]:
+        return lambda g: value(g.votes) if g.votes else PASSED[g.outcome]
+
+    def won(worth: Mapping[Preference, float | None]) -> Rate | None:
+        return rate(lambda g: worth[preference(g.ballot)] if g.ballot else None, lambda g: g.ballot)
+
+    def checked(name: str) -> Rate | None:
+        return rate(
+            lambda g: None if g.outcome == "failed" else float(g.attempt.checks.get(name, False)),
+            lambda g: name in g.attempt.checks,
+        )
+
+    everything = flat(sheets)
+    checks = [(name, value) for graded in everything for name, value in graded.attempt.checks.items()]
+    rates = {
+        "sopr": rate(voted(soft_score), lambda g: g.votes and g.votes.judge != EXACT),
+        "sowr": won(WON_OUTRIGHT),
+        "fac": rate(lambda g: WORTH.get(g.fac) if g.fac else PASSED[g.outcome], lambda g: g.fac),
+        "tooleval_pass_rate": rate(voted(tooleval_chance), lambda g: g.votes and g.votes.solvable),
+        **{f"exact_{name}": checked(name) for name in sorted({n for n, value in checks if isinstance(value, bool)})},
+    }
+    counts = tally(graded.outcome for graded in everything)
+    repeats = min(len(sheet[0]) for sheet in sheets)
+    if repeats > 1 and not counts.undecided:
+        solved = [[(sum(g.outcome == "solved" for g in query), len(query)) for query in sheet] for sheet in sheets]
+        for sign, chance in (("@", stats.pass_at), ("^", stats.pass_all)):
+            for k in range(2, repeats + 1):
+                rates[f"pass{sign}{k}"] = stats.rate([chance(k, *query) for query in sheet] for sheet in solved)
+    measured = sorted({name for name, value in checks if isinstance(value, float)})
+    return Score(
+        pass_rate=rate(voted(tooleval_chance) if compat else lambda g: PASSED[g.outcome]),
+        win_rate=rates["sowr"] if compat else won(WON),
+        tally=counts,
+        rates={name: value for name, value in rates.items() if value},
+        means={name: fmean(value for other, value in checks if other == name) for name in measured},
+    )
+
+
+def cost(attempt: Attempt, price: Price | None) -> float | None:
+    counts = attempt.counts
+    if price is None or "prompt_tokens" not in counts:
+        return None
+    return price.of(counts["prompt_tokens"], counts["completion_tokens"], counts.get("cached_tokens", 0))
+
+
+def _spend(attempts: list[Attempt], price: Price | None) -> Spend:
+    """Over the attempts that ran to their end."""
+    attempts = [attempt for attempt in attempts if attempt.answer]
+
+    def mean(values: Iterable[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return fmean(known) if known else None
+
+    def count(name: str) -> float | None:
+        return mean(attempt.counts.get(name) for attempt in attempts)
+
+    def share(part: float | None, whole: float | None) -> float | None:
+        return 100 * part / whole if part is not None and whole else None
+
+    return Spend(
+        **{name: count(name) for name in ("tokens", "prompt_tokens", "completion_tokens", "model_calls", "tool_calls")},
+        seconds=mean(attempt.seconds for attempt in attempts),
+        cost=mean(cost(attempt, price) for attempt in attempts),
+        invented_rate=share(count("invented_calls"), count("calls")),
+        malformed_rate=share(count("malformed"), count("model_calls")),
+    )
+
+
+def comparison(run: str, reference: str, grades: Grades, *, compat: bool) -> Comparison:
+    def passed(repeats: list[Graded]) -> float | None:
+        scores = [tooleval_chance(g.votes) if compat and g.votes else PASSED[g.outcome] for g in repeats]
+        known = [score for score in scores if score is not None]
+        return fmean(known) if known else None
+
+    changes: dict[str, list[float]] = {}
+    for (subset, _), runs in grades.items():
+        ours, theirs = passed(runs.get(run, [])), passed(runs.get(reference, []))
+        if ours is not None and theirs is not None:
+            changes.setdefault(subset, []).append(ours - theirs)
+    ballots = [graded.ballot for graded in flat(sheets_of(run, grades).values()) if graded.ballot]
+    preferences = Counter(map(preference, ballots))
+    judged = sum(ballot.judged for ballot in ballots)
+    # Were most queries open, the rest would be those that needed no judge, and no fair sample.
+    shared = sum(run in runs and reference in runs for runs in grades.values())
+    queries = sum(map(len, changes.values()))
+    fair = queries > shared / 2 and any(g.outcome != "judge_error" for g in _judged(run, reference, grades))
+    return Comparison(
+        run=run,
+        reference=reference,
+        queries=queries,
+        difference=stats.difference(changes.values()) if fair else None,
+        p_value=stats.paired_p_value(changes.values()) if fair else None,
+        wins=preferences["win"],
+        ties=preferences["tie"],
+        losses=preferences["loss"],
+        undecided=preferences["undecided"],
+        judged_pairs=judged,
+        flip_rate=100 * sum(ballot.flipped for ballot in ballots) / judged if judged else None,
+    )
+
+
+def _judged(run: str, reference: str, grades: Grades) -> list[Graded]:
+    """The attempts of either run that a judge saw, or all if it saw none."""
+    everything = flat([*sheets_of(run, grades).values(), *sheets_of(reference, grades).values()])
+    return [graded for graded in everything if graded.opinion] or everything
+
+
+def imported_row(standing: Standing) -> Row:
+    def score(value: float, error: float | None) -> Score:
+        reach = (max(value - _Z * error, 0), min(value + _Z * error, 100)) if error else (None, None)
+        return Score(win_rate=Rate(value, *reach))
+
+    scores = {subset: score(*rate) for subset, rate in standing.rates.items()}
+    overall = scores.pop(OVERALL, None) or score(fmean(value for value, _ in standing.rates.values()), None)
+    return Row(name=standing.method, judge=UNRECORDED, overall=overall, subsets=scores, imported=True)

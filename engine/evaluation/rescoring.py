@@ -1,0 +1,123 @@
+"""Work out the rates of a stored result file, ours or upstream's, without a judge."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from engine.core.errors import InputError
+from engine.evaluation.board import UNRECORDED
+from engine.evaluation.results import FORMAT_VERSION
+from engine.evaluation.votes import (
+    PASSED,
+    WON,
+    WON_OUTRIGHT,
+    floor_rate,
+    outcome,
+    preference,
+    soft_score,
+    soft_spread,
+    tally,
+    tooleval_chance,
+)
+from engine.toolbench import verdict_files
+from engine.toolbench.converted import expecting
+from engine.toolbench.subsets import read_test_ids
+from engine.toolbench.verdict_files import Ballot, Votes
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def rescore(path: str, test_ids: str | None = None) -> Json:
+    """Rates are percentages of the test set, to one decimal, and None where judge errors leave them unknown."""
+    entries = verdict_files.read_results(path)
+    ids = _test_ids(path, test_ids) if test_ids else list(entries)
+    if not ids:
+        raise InputError(f"{path}: there are no verdicts")
+    first = next(iter(entries.values()), {})
+    fac = "evaluation" in first
+    if fac and "query_id" not in first:
+        if len(entries) > len(ids):
+            raise InputError(f"{path}: it has {len(entries)} rows without ids, and the test set {len(ids)} queries")
+        entries = dict(zip(ids, entries.values(), strict=False))
+    kept = {key: entries[key] for key in ids if key in entries}
+    missing = len(ids) - len(kept)
+
+    def each(read: Callable[[Json], T], kind: str) -> list[T]:
+        values = []
+        for key, entry in (kept or entries).items():
+            with expecting(f"{path}: query {key}", kind):
+                values.append(read(entry))
+        return values if kept else []
+
+    if verdict_files.is_preference(first):
+        with expecting(path, "a preference result"):
+            names = verdict_files.contestants(path, first)
+        ballots = each(lambda entry: verdict_files.read_ballot(entry, *names), "a preference result")
+        body = {"reference": names[0], "run": names[1], **_preferences(ballots, missing)}
+    elif fac:
+        votes = each(lambda entry: Votes(statuses=(verdict_files.read_fac(entry),)), "a FAC result")
+        body = _passes(votes, missing)
+        body["fac"] = body["pass_rate"]
+    else:
+        votes = each(verdict_files.read_votes, "a pass-rate result")
+        body = _passes(votes, missing) | _upstream_rates(votes, missing)
+
+    judges = sorted({judge for entry in kept.values() if (judge := verdict_files.judge_of(entry))})
+    warnings = [] if test_ids else ["Only the file's queries are counted. Pass --test_ids to count the rest."]
+    if extra := len(entries) - len(kept):
+        warnings.append(f"{extra} of the file's queries are not in the test set, and are left out.")
+    if len(judges) > 1:
+        warnings.append("The verdicts come from different judges.")
+    head = {"toolgrove_score": FORMAT_VERSION, "queries": len(ids)}
+    return head | body | {"judge": ", ".join(judges) or UNRECORDED, "warnings": warnings}
+
+
+def _test_ids(path: str, location: str) -> list[str]:
+    """In a folder, the file of the subset that the result file's name starts with."""
+    if not Path(location).is_dir():
+        return read_test_ids(location)
+    files = [file for file in Path(location).glob("*.json") if f"{Path(path).stem}_".startswith(f"{file.stem}_")]
+    if not files:
+        raise InputError(f"{location}: it holds no <subset>.json for {Path(path).name}")
+    return read_test_ids(max(files, key=lambda file: len(file.stem)))
+
+
+def _rate(name: str, scores: Iterable[float | None], missing: int) -> Json:
+    rate = floor_rate([[[score] for score in (*scores, *[0.0] * missing)]])
+    value, low, high = (round(number, 1) for number in asdict(rate).values()) if rate else (None, None, None)
+    return {name: value, f"{name}_interval": rate and [low, high]}
+
+
+def _passes(votes: list[Votes], missing: int) -> Json:
+    outcomes = list(map(outcome, votes))
+    counts = asdict(tally(outcomes)) | {"missing": missing}
+    del counts["failed"]
+    return _rate("pass_rate", (PASSED[result] for result in outcomes), missing) | counts
+
+
+def _upstream_rates(votes: list[Votes], missing: int) -> Json:
+    rates = _rate("sopr", map(soft_score, votes), missing)
+    rates["sopr_std"] = None if rates["sopr"] is None else round(soft_spread(votes, len(votes) + missing), 1)
+    if any(vote.solvable or vote.passed is not None for vote in votes):
+        rates |= _rate("tooleval_pass_rate", map(tooleval_chance, votes), missing)
+    return rates
+
+
+def _preferences(ballots: list[Ballot], missing: int) -> Json:
+    results = list(map(preference, ballots))
+    counts, judged = Counter(results), sum(ballot.judged for ballot in ballots)
+    rates = _rate("win_rate", (WON[result] for result in results), missing)
+    return {
+        **rates,
+        **_rate("sowr", (WON_OUTRIGHT[result] for result in results), missing),
+        "tie_rate": None if rates["win_rate"] is None else round(100 * counts["tie"] / (len(results) + missing), 1),
+        "flip_rate": round(100 * sum(ballot.flipped for ballot in ballots) / judged, 1) if judged else None,
+        "wins": counts["win"],
+        "ties": counts["tie"],
+        "losses": counts["loss"],
+        "undecided": counts["undecided"],
+        "missing": missing,
+    }
