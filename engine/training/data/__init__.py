@@ -1,0 +1,1 @@
+"""Make and read training data. Nothing here loads torch."""
