@@ -3,11 +3,12 @@
 import asyncio
 import time
 
-from engine import Call, Completion, Message, Request
+from engine import Call, Completion, Message, Request, observation
 
 __all__ = ["look_up"]
 
 
+@observation
 def look_up(key: str) -> str:
     """Look a key up."""
     return key

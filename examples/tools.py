@@ -2,7 +2,10 @@
 
 import datetime
 
+from engine import observation
 
+
+@observation
 def days_between(start: datetime.date, end: datetime.date) -> int:
     """Count the days from one date to another.
 
@@ -13,6 +16,7 @@ def days_between(start: datetime.date, end: datetime.date) -> int:
     return (end - start).days
 
 
+@observation
 def count_letter(word: str, letter: str) -> int:
     """Count how often a letter occurs in a word."""
     return word.lower().count(letter.lower())

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 from engine.core.tools import ToolSpec
 
@@ -21,13 +22,17 @@ class Binding:
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """`overview` is the list of tools for the system text. `expected` is an exact answer, if known."""
+    """`overview` is the list of tools for the system text. `expected` is an exact answer, if known.
+
+    `case` is the suite's case, for a task that comes from one.
+    """
 
     id: str
     query: str
     bindings: tuple[Binding, ...]
     overview: str = ""
     expected: str | None = None
+    case: Any = None
 
 
 def derive_seed(*parts: object) -> int:

@@ -31,6 +31,14 @@ class Code(IntEnum):
     TOOL_ERROR = 11
     BAD_REPLY = 12
 
+    @property
+    def refused(self) -> bool:
+        """Whether the call was turned away, and so changed nothing."""
+        return self.name in _REFUSALS
+
+
+_REFUSALS = {"UNKNOWN_TOOL", "BAD_INPUT", "UNAUTHORIZED", "UNSUBSCRIBED", "TOO_MANY_REQUESTS", "RATE_LIMITED"}
+
 
 class Effect(StrEnum):
     """What a call can change.
@@ -93,6 +101,9 @@ class Environment(Protocol):
     @property
     def tools(self) -> Sequence[ToolSpec]: ...
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Observation:
-        """Run an offered tool. A tool's own failure is an observation; `Outage` fails the query."""
+    async def call(self, name: str, arguments: dict[str, Any], after: Sequence[Change] = ()) -> Observation:
+        """Run an offered tool in the state that `after` leaves, whatever other calls were made meanwhile.
+
+        A tool's own failure is an observation; `Outage` fails the query. Only reads may run together.
+        """
         ...

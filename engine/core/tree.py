@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from engine.core.messages import Message
-from engine.core.tools import Code, Observation
+from engine.core.tools import Change, Code, Observation
 
 
 @dataclass(eq=False, slots=True)
@@ -13,12 +13,14 @@ class Node:
 
     `hint` asked for a reply unlike the siblings'; no later request sees it. `fault` is why a reply without
     calls was of no use. `depth` counts a thought as one level and a call as two, as ToolBench does.
+    `changes` are the calls that were more than reads.
     """
 
     parent: "Node | None" = None
     messages: tuple[Message, ...] = ()
     reply: Message | None = None
     results: tuple[Observation, ...] = ()
+    changes: tuple[Change, ...] = ()
     hint: Message | None = None
     fault: Observation | None = None
     children: list["Node"] = field(default_factory=list)
@@ -45,6 +47,10 @@ class Node:
 
     def history(self) -> tuple[Message, ...]:
         return tuple(message for node in self.path() for message in node.messages)
+
+    def state(self) -> tuple[Change, ...]:
+        """All that was changed on the way to here."""
+        return tuple(change for node in self.path() for change in node.changes)
 
     def walk(self) -> Iterator["Node"]:
         """This node and all below it, parents first."""

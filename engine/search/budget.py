@@ -30,6 +30,8 @@ class Counts:
     tool_errors: int = 0
     trimmed_prompts: int = 0
     overflows: int = 0
+    irreversible_calls: int = 0
+    simulated_replies: int = 0
 
     @property
     def tokens(self) -> int:

@@ -30,7 +30,10 @@ class Strategy(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Chains:
-    """Fresh attempts that know nothing of each other. Each is one child of the root."""
+    """Fresh attempts that know nothing of each other. Each is one child of the root.
+
+    An attempt that made an irreversible call is the last.
+    """
 
     attempts: int
 
@@ -39,13 +42,16 @@ class Chains:
             node = await search.expand(search.root)
             while not _is_leaf(search, node):
                 node = await search.expand(node)
-            if node.code == Code.ANSWER:
+            if node.code == Code.ANSWER or not search.is_open(search.root):
                 return
 
 
 @dataclass(frozen=True, slots=True)
 class DepthFirst:
-    """Unranked, this is DFSDT: each child is visited as soon as it is made."""
+    """Unranked, this is DFSDT: each child is visited as soon as it is made.
+
+    Backing up stops at the search's floor, which then tries its other children.
+    """
 
     width: int
     ranked: bool = False
@@ -62,7 +68,7 @@ class DepthFirst:
             return GIVE_UP_DISTANCE if node.code == Code.GAVE_UP else DEAD_END_DISTANCE
         async for child in self._children(search, node):
             distance = await self._visit(search, child, visits)
-            if distance > 1:
+            if distance == math.inf or (distance > 1 and (node is not search.floor or node is search.root)):
                 return distance - 1
         return 1
 
@@ -71,9 +77,12 @@ class DepthFirst:
             child = await search.expand(node, diversity_hint(node, search.pack))
             if not self.ranked:
                 yield child
+            if not search.is_open(node):
+                break
         if self.ranked:
-            for child in await rank(search, node):
-                yield child
+            for child in await rank(search, node) if search.is_open(node) else node.children:
+                if search.is_open(child):
+                    yield child
 
 
 def _is_leaf(search: Search, node: Node) -> bool:
@@ -96,17 +105,17 @@ def strategy_for(method: str) -> Chains | DepthFirst:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`stop` is `answer`, `exhausted`, or the name of the budget that ran out."""
+    """`stop` is `answer`, `exhausted`, `committed` (exhausted below an irreversible call), or the name of a budget."""
 
     answer: Node | None
     stop: str
 
 
 async def solve(search: Search, strategy: Strategy) -> Outcome:
-    stop = "exhausted"
     try:
         async with asyncio.timeout(search.rules.budget.seconds) as clock:
             await strategy.explore(search)
+        stop = "exhausted" if search.floor is search.root else "committed"
     except BudgetSpent as spent:
         stop = str(spent)
     except TimeoutError:
@@ -114,6 +123,6 @@ async def solve(search: Search, strategy: Strategy) -> Outcome:
             raise
         stop = "seconds"
     # A ranked search can hold answers that it has not visited; the visited one comes first.
-    answers = [node for node in search.root.walk() if node.code == Code.ANSWER]
+    answers = [node for node in search.floor.walk() if node.code == Code.ANSWER]
     answer = max(answers, key=lambda node: node.visit, default=None)
     return Outcome(answer, "answer" if answer else stop)

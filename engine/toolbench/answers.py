@@ -105,6 +105,7 @@ def _chain(node: Node, *, terminal: bool) -> list[Json]:
         }
         if observation:
             entry |= {"observation": observation.text, "observation_code": int(observation.code)}
+            entry |= {"simulated": True} if observation.simulated else {}
         entry |= {"child_count": len(node.children) if last else 1, "expand_num": node.visit if last else 0}
         chain.append(entry | ({"io_state": {}} if kind == "Action Input" else {}))
     return chain

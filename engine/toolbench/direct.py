@@ -11,8 +11,8 @@ from engine.core.files import read_text
 from engine.core.task import derive_seed
 from engine.core.tools import Code, Observation
 from engine.toolbench.replies import error_in, keep_known, observe, response_schema
-from engine.toolbench.tool_files import tool_path
-from engine.tools.function import invoke
+from engine.toolbench.tool_files import ToolDirectory, tool_path
+from engine.tools.invoking import invoke
 from engine.tools.loading import run_source
 
 _MAX_RESPONSE = 2048
@@ -25,6 +25,7 @@ class DirectApis:
         self, root: str, *, rapidapi_key: str | None, compression: str, schema_root: str | None, compat: bool
     ) -> None:
         self._root = root
+        self.host = ToolDirectory(root).host
         self._extra = {} if rapidapi_key is None else {"toolbench_rapidapi_key": rapidapi_key}
         self._compression = compression
         self._schema_root = schema_root

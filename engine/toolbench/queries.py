@@ -49,6 +49,7 @@ class ApiEntry(Record):
     api_name: str
     api_description: str | None = None
     tool_description: str | None = None
+    method: str | None = None
     required_parameters: Parameters | None = None
     optional_parameters: Parameters | None = None
 
@@ -58,7 +59,7 @@ class ApiEntry(Record):
 
 
 class Query(Record):
-    """`tools` (names of Python tools) and `expected` (an exact answer) are Toolgrove's additions."""
+    """`tools` (names of Python, OpenAPI or MCP tools) and `expected` (an exact answer) are Toolgrove's additions."""
 
     query_id: str
     query: str = Field(max_length=MAX_QUERY_CHARACTERS)

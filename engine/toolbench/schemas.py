@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from engine.core.task import Binding
-from engine.core.tools import ToolSpec
+from engine.core.tools import Effect, ToolSpec
 from engine.formats.pack import Pack, fill
 from engine.toolbench.names import category_folder, function_name, identifier, standardize, unique
 from engine.toolbench.queries import ApiEntry, Parameter
@@ -44,7 +44,14 @@ def bind_api(entry: ApiEntry, pack: Pack, taken: Container[str], *, compat: bool
         "optional": keys[len(required) :],
     }
     address = (category_folder(entry.category_name), tool, api)
-    return Binding(ToolSpec(name, description, parameters), SOURCE, address, tuple(renamed))
+    return Binding(ToolSpec(name, description, parameters, _effect(entry, compat)), SOURCE, address, tuple(renamed))
+
+
+def _effect(entry: ApiEntry, compat: bool) -> Effect:
+    """ToolBench's search backtracks over any call and undoes none, which is what a remote `WRITE` comes to."""
+    if (entry.method or "").strip().upper() in ("GET", "HEAD"):
+        return Effect.READ
+    return Effect.WRITE if compat else Effect.IRREVERSIBLE
 
 
 def _property(parameter: Parameter, compat: bool) -> dict[str, Any]:

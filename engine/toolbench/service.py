@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from typing import Any
 
 import httpx
@@ -9,10 +10,9 @@ import httpx
 from engine.core.errors import Outage, one_line
 from engine.core.literals import encodable
 from engine.core.retry import MAX_WAIT, backoff
-from engine.core.tools import Code, Observation
+from engine.core.tools import Code, Observation, Unsent
 from engine.toolbench.replies import observe
 
-MAX_REPLY_BYTES = 32 << 20
 RETRIES = 3
 RATE_LIMIT_PAUSE = 10.0
 _BAD_REPLY = "request invalid, data error"
@@ -21,7 +21,8 @@ _BAD_REPLY = "request invalid, data error"
 class ToolService:
     """A request is sent again only if the service did not act on it: no connection, 429, 503, or its rate limit."""
 
-    def __init__(self, url: str, key: str, *, strip: str, compat: bool) -> None:
+    def __init__(self, url: str, key: str, *, strip: str, compat: bool, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._url = url
         self._key = key
         self._strip = strip
@@ -30,6 +31,9 @@ class ToolService:
         self._client = httpx.AsyncClient(
             timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None)
         )
+
+    def host(self, address: tuple[str, ...]) -> str:
+        return httpx.URL(self._url).netloc.decode()
 
     async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
         category, tool, api = address
@@ -52,16 +56,16 @@ class ToolService:
             else:
                 cause, pause = f"HTTP {response.status_code}", backoff(attempt, response.headers)
                 if response.status_code in (401, 403):
-                    raise Outage(f"the tool service refused the key ({cause}); check --toolbench_key")
+                    raise Unsent(f"the tool service refused the key ({cause}); check --toolbench_key")
                 if response.status_code not in (429, 503):
                     observation = self._observe(response.status_code, content)
                     if observation.code != Code.RATE_LIMITED or attempt == RETRIES or self._compat:
-                        return observation
+                        return replace(observation, simulated="x-toolgrove-simulated" in response.headers)
                     pause = RATE_LIMIT_PAUSE
             if attempt == RETRIES or pause > MAX_WAIT:
                 break
             await asyncio.sleep(pause)
-        raise Outage(f"the tool service at SERVICE_URL is not available: {cause}")
+        raise Unsent(f"the tool service at SERVICE_URL is not available: {cause}")
 
     async def _post(self, body: dict[str, str]) -> tuple[httpx.Response, bytes]:
         """The content is empty if it is over the size limit."""
@@ -69,7 +73,7 @@ class ToolService:
         async with self._client.stream("POST", self._url, json=body, headers={"toolbench_key": self._key}) as reply:
             async for chunk in reply.aiter_bytes():
                 content += chunk
-                if len(content) > MAX_REPLY_BYTES:
+                if len(content) > self._max_bytes:
                     return reply, b""
         return reply, bytes(content)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from engine.tools.tool import Action, Tool, as_action, members
 
+_FOR_SCORING = "read_state"
+
 
 def tool(source: Any) -> Any:
     """A class or a function gives a `Tool` class, and any other object a `Tool`."""
@@ -24,11 +26,21 @@ def tool_from_cls(cls: type) -> type[Tool]:
     return type(f"{cls.__name__}Tool", (cls, Tool), {"_offered": offered, **_origin(cls)})
 
 
-def tool_from_function(function: Callable[..., Any]) -> type[Tool]:
-    def __init__(self: Tool) -> None:
-        self.add_action(function)
+class _OneFunction(Tool):
+    function: Callable[..., Any]
 
-    return type(f"{function.__name__}_tool", (Tool,), {"__init__": __init__, **_origin(function)})
+    def __init__(self) -> None:
+        self.add_action(self.function)
+
+
+def tool_from_function(function: Callable[..., Any]) -> type[Tool]:
+    facts = {"function": staticmethod(function), **_origin(function)}
+    return type(f"{function.__name__}_tool", (_OneFunction,), facts)
+
+
+def function_of(source: Any) -> Callable[..., Any] | None:
+    """The function that `tool` made a class of. Its state is the function's, which a new object would not renew."""
+    return source.function if inspect.isclass(source) and issubclass(source, _OneFunction) else None
 
 
 def tool_from_object(source: Any) -> Tool:
@@ -43,7 +55,7 @@ def tool_from_object(source: Any) -> Tool:
 def _public_methods(source: Any, kind: type) -> dict[str, Action]:
     method = FunctionType | staticmethod | classmethod
     names = [name for name, value in members(kind).items() if isinstance(value, method) and not name.startswith("_")]
-    return {name: as_action(getattr(source, name), name) for name in names}
+    return {name: as_action(getattr(source, name), name) for name in names if name != _FOR_SCORING}
 
 
 def _origin(source: Any) -> dict[str, Any]:

@@ -2,17 +2,20 @@
 
 import hashlib
 import importlib
+import inspect
 import os
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_text
 
 MAX_SOURCE_BYTES = 16 << 20
+_MODULE_FACTS = ("__file__", "__package__", "__path__", "__spec__", "__loader__")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,21 @@ class Reference:
 
     def load(self) -> Any:
         """The named object, or the module itself."""
-        module = _import(self.location) if self.text is None else run_source(self.location, self.text)
+        return self.pick(self.module())
+
+    def module(self) -> ModuleType:
+        """It is run once in a process."""
+        return _import(self.location) if self.text is None else run_source(self.location, self.text)
+
+    def fresh_module(self) -> ModuleType:
+        """The module's code run again, so that none of its own state is shared. What it imports is."""
+        first = self.module()
+        module = ModuleType(first.__name__)
+        vars(module).update({name: vars(first)[name] for name in _MODULE_FACTS if name in vars(first)})
+        exec(_compiled(self), vars(module))
+        return module
+
+    def pick(self, module: ModuleType) -> Any:
         if self.name and not hasattr(module, self.name):
             raise InputError(f"{self.location}: there is no {self.name}")
         return getattr(module, self.name) if self.name else module
@@ -42,6 +59,12 @@ class Reference:
     def identity(self) -> str:
         source = self.location if self.text is None else hashlib.sha256(self.text.encode()).hexdigest()[:16]
         return f"{source}:{self.name}" if self.name else source
+
+
+@cache
+def _compiled(reference: Reference) -> CodeType:
+    module = reference.module()
+    return compile(reference.text or inspect.getsource(module), str(module.__file__), "exec")
 
 
 def run_source(path: str, text: str) -> ModuleType:

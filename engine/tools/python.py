@@ -1,44 +1,110 @@
-"""Python tools as a source."""
+"""Python tools as a source, and which of them each search needs its own copy of."""
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from engine.core.errors import InputError
-from engine.core.tools import Observation
+from engine.core.errors import InputError, one_line
+from engine.core.task import Binding
+from engine.core.tools import Effect, Observation
+from engine.tools.adapters import function_of
 from engine.tools.function import Function
 from engine.tools.loading import Reference
+from engine.tools.modules import items_of
+from engine.tools.overrides import Overrides
+from engine.tools.snapshot import Snapshot, state_of
+from engine.tools.toolset import Instance, Toolset
 
 SOURCE = "python"
+_CLOSE_SECONDS = 10.0
+_NO_OVERRIDES = Overrides()
 
 
 class PythonTools:
-    """The address of a tool is its name. A module offers its `__all__`, or else its public functions."""
+    """A source is a `Reference`, a function, a class, an object, or what `portable` made of those.
 
-    def __init__(self, sources: Iterable[Reference | Callable[..., Any]]) -> None:
+    The address of a tool is its name. Tools that hold no state to isolate are shared by all searches.
+    """
+
+    def __init__(self, sources: Iterable[Any], overrides: Overrides = _NO_OVERRIDES) -> None:
         self.functions: dict[str, Function] = {}
-        for source in sources:
-            for function in map(Function, _functions_of(source)):
-                if self.functions.setdefault(function.spec.name, function) is not function:
-                    raise InputError(f"--tools: two tools are named {function.spec.name}")
+        self.bindings: list[Binding] = []
+        self._toolsets: dict[str, Toolset] = {}
+        self._made: list[Instance] = []
+        for items, make in _groups(portable(sources, overrides), overrides):
+            instance = Instance(items)
+            effects = instance.effects(overrides)
+            classes = any(map(inspect.isclass, items))
+            if make and (Effect.WRITE in effects.values() or (classes and Effect.IRREVERSIBLE in effects.values())):
+                self._toolsets |= dict.fromkeys(effects, Toolset(make, effects))
+            if classes:
+                self._made.append(instance)
+            for name, action in instance.actions.items():
+                if self.functions.setdefault(name, action.function) is not action.function:
+                    raise InputError(f"--tools: two tools are named {name}")
+            self.bindings += instance.bindings(SOURCE, overrides)
+
+    def toolset(self, address: tuple[str, ...]) -> Toolset | None:
+        return self._toolsets.get(address[0])
+
+    def host(self, address: tuple[str, ...]) -> str:
+        return address[0]
 
     async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
         async with asyncio.timeout(timeout):
             return await self.functions[address[0]].call(arguments)
 
+    async def aclose(self) -> None:
+        for instance in self._made:
+            await instance.aclose(_CLOSE_SECONDS)
 
-def _functions_of(source: Reference | Callable[..., Any]) -> list[Callable[..., Any]]:
-    if not isinstance(source, Reference):
-        return [source]
-    value = source.load()
-    if isinstance(value, ModuleType):
-        own = [n for n, item in vars(value).items() if getattr(item, "__module__", None) == value.__name__]
-        names = getattr(value, "__all__", [name for name in own if not name.startswith("_")])
-        functions = [getattr(value, name) for name in names if inspect.isroutine(getattr(value, name, None))]
-    else:
-        functions = list(value) if isinstance(value, list | tuple) else [value]
-    if not functions or not all(map(inspect.isroutine, functions)):
-        raise InputError(f"{source.location}: expected functions to use as tools")
-    return functions
+
+def portable(sources: Iterable[Any], overrides: Overrides = _NO_OVERRIDES) -> list[Any]:
+    """Put the functions and objects that write, and those that share state with them, into one `Snapshot`.
+
+    It is what each search starts from, here or on a worker. The originals are never changed.
+    """
+    sources = [function_of(source) or source for source in sources]
+    living = {id(s): Instance([s]) for s in sources if not isinstance(s, Reference | Snapshot | type)}
+    writers = [instance for instance in living.values() if Effect.WRITE in instance.effects(overrides).values()]
+    if not writers:
+        return sources
+    methods = [method for instance in living.values() for method in instance.methods]
+    written = state_of([instance.items for instance in writers], methods)
+    joined = [i for i in living.values() if i in writers or not written.keys().isdisjoint(state_of(i.items, methods))]
+    try:
+        snapshot = Snapshot([instance.items[0] for instance in joined], methods)
+    except Exception as error:
+        raise InputError(
+            f"--tools: each search needs its own copy of {', '.join(writers[0].actions)}, and none can be made "
+            f"({one_line(error)}); give a class or a file, which can be made afresh"
+        ) from None
+    return [*(source for source in sources if living.get(id(source)) not in joined), snapshot]
+
+
+def _groups(
+    sources: Sequence[Any], overrides: Overrides
+) -> Iterator[tuple[list[Any], Callable[[], Sequence[Any]] | None]]:
+    """The items that can share state, with the way to make them afresh."""
+    modules: dict[str, list[Reference]] = {}
+    for source in sources:
+        if isinstance(source, Reference):
+            modules.setdefault(source.location, []).append(source)
+    for source in sources:
+        if isinstance(source, Snapshot):
+            yield source.copy(), source.copy
+        elif not isinstance(source, Reference):
+            yield [source], partial(list, [source]) if inspect.isclass(source) else None
+        elif references := modules.pop(source.location, None):
+            yield items_of(references, source.module()), partial(_fresh_items, references, overrides)
+
+
+def _fresh_items(references: Sequence[Reference], overrides: Overrides) -> list[Any]:
+    """What the module only imports is not made again by running it, so that is copied."""
+    first, fresh = items_of(references, references[0].module()), items_of(references, references[0].fresh_module())
+    items = [item for item, old in zip(fresh, first, strict=True) if item is not old]
+    for source in portable([item for item, old in zip(fresh, first, strict=True) if item is old], overrides):
+        items += source.copy() if isinstance(source, Snapshot) else [source]
+    return items

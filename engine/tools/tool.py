@@ -1,5 +1,6 @@
 """`Tool`: an object that offers actions and observations, with the methods of ToolFuse's class of that name."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
@@ -31,10 +32,13 @@ class Action:
 
     @property
     def schema(self) -> dict[str, Any]:
-        return {key: value for key, value in self.function.spec.schema().items() if value}
+        return {key: copy.deepcopy(value) for key, value in self.function.spec.schema().items() if value}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.method(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "function"}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}: {self.effect}>"
@@ -164,7 +168,6 @@ class MultiTool(Tool):
             close_tool(tool)
 
 
-def close_tool(tool: Any) -> None:
-    """A `close` that the tool offers to the model is not called."""
-    if all(action.name != "close" for action in all_actions(tool)):
-        tool.close()
+def close_tool(tool: Any) -> Any:
+    """A `close` that the tool offers to the model is not called. The result of an `async` one is to be awaited."""
+    return None if any(action.name == "close" for action in all_actions(tool)) else tool.close()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Call
+from engine import Call, observation
 from engine.core.errors import ContextOverflow
 from engine.core.task import Task
 from engine.core.tools import Code
@@ -127,6 +127,7 @@ def test_budgets(budget, compat, steps):
 
 
 def test_the_time_budget_interrupts_a_call_and_keeps_the_tree():
+    @observation
     async def tide(port: str) -> str:
         await asyncio.sleep(0 if port == "Brest" else 60)
         return "high"

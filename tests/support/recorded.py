@@ -61,7 +61,7 @@ class Recording:
                 self.replies.append(Completion(Message("assistant", content, tuple(calls))))
                 content, calls = None, []
 
-    async def call(self, name, arguments):
+    async def call(self, name, arguments, after=()):
         expected, result = self.results.pop(0)
         assert name == expected
         return result

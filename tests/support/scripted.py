@@ -6,12 +6,13 @@ import os
 import random
 from pathlib import Path
 
-from engine import Call, Completion, Message
+from engine import Call, Completion, Message, observation
 from engine.core.model import Usage
 
 __all__ = ["depth", "tide"]
 
 
+@observation
 def tide(port: str) -> str:
     """The time of high tide.
 
@@ -23,6 +24,7 @@ def tide(port: str) -> str:
     return f"high at {port}"
 
 
+@observation
 def depth(metres: float, exact: bool = False) -> float:
     """The depth at high tide."""
     return metres + 4

@@ -93,9 +93,8 @@ def test_service_failures_have_codes(run, serve, replies, code, requests):
     assert len(server.bodies) == requests
 
 
-def test_a_reply_over_the_size_limit_is_a_bad_reply(run, serve, monkeypatch):
-    monkeypatch.setattr(service, "MAX_REPLY_BYTES", 100)
-    assert run(service_url=serve(lambda body: {"response": "x" * 200}).url)[1][0][1] == 12
+def test_a_reply_over_the_size_limit_is_a_bad_reply(run, serve):
+    assert run(service_url=serve(lambda body: {"response": "x" * 200}).url, max_reply_bytes=100)[1][0][1] == 12
 
 
 def test_a_timeout_is_an_observation(run, serve):

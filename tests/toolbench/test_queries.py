@@ -84,7 +84,7 @@ def test_an_id_that_cannot_name_a_file_is_refused(query_id):
         ([{"question": "q"}], "entry 1: query: Field required"),
         ([{"query": " "}], "blank"),
         ([{"query": "q"}], "query 0: it has no api_list"),
-        ([{"query": "q", "tools": ["x"]}], "no Python tool is named x"),
+        ([{"query": "q", "tools": ["x"]}], "no tool is named x"),
         ([{"query": "q", "api_list": [{"tool_name": "t"}]}], "api_list.0.category_name"),
         ([{"query": "q", "tools": [], "query_id": n} for n in (5, "5")], "entry 2: query_id 5 is also that of entry 1"),
     ],

@@ -1,0 +1,121 @@
+"""Check and run the calls of one reply: neighbouring reads together, and all else in order."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from engine.core.messages import Call
+from engine.core.tools import FINISH, Change, Code, Effect, Environment, Observation, ToolSpec
+from engine.search.budget import Meter
+from engine.search.finish import finish, partial_answer
+from engine.search.rules import Rules
+from engine.search.validation import check_arguments
+
+_ENDINGS = (Code.ANSWER, Code.GAVE_UP)
+_INTERRUPTED = replace(
+    Observation.failure("The search ended during this call, which may have taken effect.", Code.TIMEOUT),
+    effect=Effect.IRREVERSIBLE,
+)
+
+
+class Calls:
+    """`results` and `changes` grow as the calls end, so they tell what was done even if `run` raises."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        specs: Mapping[str, ToolSpec],
+        meter: Meter,
+        rules: Rules,
+        state: Sequence[Change],
+    ) -> None:
+        self.results: list[Observation] = []
+        self.changes: list[Change] = []
+        self._environment = environment
+        self._specs = specs
+        self._meter = meter
+        self._rules = rules
+        self._state = state
+
+    @property
+    def irreversible(self) -> bool:
+        return any(result.effect == Effect.IRREVERSIBLE for result in self.results)
+
+    async def run(self, calls: Sequence[Call], *, cut: bool) -> None:
+        """Nothing runs after an accepted `Finish`. With `cut`, the token limit ended the last call."""
+
+        async def one(index: int) -> Observation:
+            return self._refusal(calls[index], index, cut and index == len(calls) - 1) or await self._run(calls[index])
+
+        for batch in self._batches(calls):
+            if len(batch) == 1:
+                self.results.append(await one(batch[0]))
+            else:
+                together = [asyncio.create_task(one(index)) for index in batch]
+                try:
+                    self.results += await asyncio.gather(*together)
+                finally:
+                    for task in together:
+                        task.cancel()
+            if self.results[-1].code in _ENDINGS:
+                return
+
+    def _batches(self, calls: Sequence[Call]) -> Iterator[list[int]]:
+        def reads(index: int) -> bool:
+            spec = self._specs.get(calls[index].name)
+            return spec is not None and spec.effect == Effect.READ
+
+        for together, group in groupby(range(len(calls)), reads):
+            indices = list(group)
+            yield from [indices] if together else ([index] for index in indices)
+
+    def _refusal(self, call: Call, index: int, cut: bool) -> Observation | None:
+        """Refuse a call for its place in the reply, whatever it says."""
+        if index >= self._rules.max_parallel_calls and not self._rules.compat:
+            limit = self._rules.max_parallel_calls
+            return Observation.failure(f"Not run: a reply may hold at most {limit} calls.", Code.BAD_INPUT)
+        if cut and not partial_answer(call) and not self._rules.compat:
+            cause = "Not run: the reply reached its token limit, so this call may be incomplete. Be briefer."
+            return Observation.failure(cause, Code.BAD_INPUT)
+        return None
+
+    async def _run(self, call: Call) -> Observation:
+        counts = self._meter.counts
+        if call.name != FINISH and call.name not in self._specs:
+            counts.invented_calls += 1
+            return self._clipped(Observation.failure(f"No such function name: {call.name}", Code.UNKNOWN_TOOL))
+        try:
+            arguments = call.values()
+        except ValueError as error:
+            counts.malformed += 1
+            if call.name == FINISH and self._rules.compat:
+                return finish(call, salvage=True)
+            return Observation.failure(f"Tool input parse error... {error}", Code.BAD_INPUT)
+        if call.name == FINISH:
+            result = finish(call)
+            counts.invalid_calls += result.code == Code.BAD_INPUT
+            return result
+        if not self._rules.compat:
+            arguments, problems = check_arguments(self._specs[call.name], arguments)
+            if problems:
+                counts.invalid_calls += 1
+                return self._clipped(Observation.failure(f"Invalid arguments: {problems}", Code.BAD_INPUT))
+        self._meter.before_tool_call()
+        try:
+            result = await self._environment.call(call.name, arguments, (*self._state, *self.changes))
+        except asyncio.CancelledError:
+            if self._specs[call.name].effect == Effect.IRREVERSIBLE:
+                counts.irreversible_calls += 1
+                self.results.append(_INTERRUPTED)
+            raise
+        counts.tool_errors += result.code != Code.OK
+        counts.simulated_replies += result.simulated
+        counts.irreversible_calls += result.effect == Effect.IRREVERSIBLE
+        if result.effect != Effect.READ:
+            self.changes.append(Change(call.name, arguments, result))
+        return self._clipped(result)
+
+    def _clipped(self, result: Observation) -> Observation:
+        limit = self._rules.max_observation
+        return result if len(result.text) <= limit else replace(result, text=result.text[:limit] + "...")
