@@ -10,6 +10,8 @@ from engine.core.model import Completion, Model, Request
 from engine.core.version import __version__
 from engine.runs.settings import Settings
 from engine.runs.summary import Run
+from engine.tasks.agents import score_agent
+from engine.tasks.suite import Case, Step, Suite
 from engine.tools.adapters import tool, tool_from_cls, tool_from_function, tool_from_object
 from engine.tools.marks import action, observation
 from engine.tools.tool import Action, MultiTool, Observation, Tool
@@ -17,6 +19,7 @@ from engine.tools.tool import Action, MultiTool, Observation, Tool
 __all__ = [
     "Action",
     "Call",
+    "Case",
     "Completion",
     "InputError",
     "Message",
@@ -26,12 +29,15 @@ __all__ = [
     "Request",
     "Run",
     "Settings",
+    "Step",
+    "Suite",
     "Tool",
     "ToolgroveError",
     "__version__",
     "action",
     "infer",
     "observation",
+    "score_agent",
     "tool",
     "tool_from_cls",
     "tool_from_function",

@@ -1,13 +1,11 @@
 """The main job, as one function. `toolgrove infer` and `jobs/infer.py` call it too."""
 
-import asyncio
 import os
 import time
-from collections.abc import Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import Any
 
+from engine.core.loops import run_to_end
 from engine.runs.episode import run_here
 from engine.runs.prepare import prepare
 from engine.runs.progress import progress
@@ -41,7 +39,7 @@ def infer(
                 show(record)
 
             if job.plan.settings.local:
-                _run_to_end(run_here(job.plan, job.store, pending, report))
+                run_to_end(run_here(job.plan, job.store, pending, report))
             else:
                 from engine.distributed.job import run_on_ray
 
@@ -49,17 +47,3 @@ def infer(
     ordered = [records.get(task.id) or Record(query_id=task.id, status="missing") for task in job.tasks]
     write_parquet(job.store, ordered)
     return Run(job.store, ordered, resumed=len(job.finished), seconds=time.monotonic() - started)
-
-
-def _run_to_end(work: Coroutine[Any, Any, None]) -> None:
-    """On a thread of its own, since a notebook already runs an event loop. An interrupt cancels the work."""
-    with ThreadPoolExecutor(1) as pool:
-        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        loop = runner.get_loop()
-        task = loop.create_task(work)
-        try:
-            pool.submit(loop.run_until_complete, task).result()
-        finally:
-            loop.call_soon_threadsafe(task.cancel)
-            with suppress(asyncio.CancelledError):
-                pool.submit(runner.close).result()

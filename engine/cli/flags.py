@@ -5,6 +5,7 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
+from engine.runs.options import GROUPS
 from engine.runs.settings import Settings, environment_names, field_note
 
 
@@ -12,7 +13,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = Setting
     """Flags keep ToolBench's underscores; the spelling with dashes works too, and is left out of the help."""
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags override it")
     groups: dict[str, Any] = {}
-    for name in names:
+    for name in sorted(names, key=lambda name: GROUPS.index(field_note(name, "group"))):
         field = Settings.model_fields[name]
         title = field_note(name, "group")
         group = groups[title] = groups.get(title) or parser.add_argument_group(title)
@@ -26,8 +27,8 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = Setting
             _add(group, name, name, help, action="store_const", const=True)
             negation = argparse.SUPPRESS if field.default is False else f"the opposite of --{name}"
             _add(group, f"no_{name}", name, negation, action="store_const", const=False)
-        elif name == "tools":
-            _add(group, name, name, help, action="extend", nargs="+", metavar="SOURCE")
+        elif typing.get_origin(field.annotation) is list:
+            _add(group, name, name, help, action="extend", nargs="+", metavar="RULE" if "=" in help else "SOURCE")
         else:
             _add(group, name, name, help, metavar=_metavar(field.annotation))
 

@@ -29,8 +29,16 @@ def print_summary(run: Run, *, as_json: bool) -> None:
     outcomes += [f"{s['resumed']} from an earlier run"] if s["resumed"] else []
     faults = ("invented_calls", "invalid_calls", "cut_replies", "tool_errors", "trimmed_prompts", "overflows")
     noted = [f"{s['malformed']} malformed", *(f"{s[n]} {n.replace('_', ' ')}" for n in faults if s[n])]
+    noted += [f"{s['irreversible_calls']} irreversible"] if s["irreversible_calls"] else []
+    noted += [f"{s['simulated_replies']} simulated replies"] if s["simulated_replies"] else []
+    scores = [
+        f"{name.replace('_', ' ')} " + format(mean, ".2f" if name == "step_ratio" else ".0%")
+        for name, mean in (s["scores"] or {}).items()
+        if mean is not None
+    ]
     lines = [
         f"{s['queries']} queries in {s['seconds']:.0f} s: {', '.join(outcomes)}",
+        *([f"Scores: {', '.join(scores)}"] if scores else []),
         f"{s['model_calls']} model calls, {s['tool_calls']} tool calls: {', '.join(noted)}",
         f"{s['prompt_tokens']:,} prompt tokens ({s['cached_share']:.0%} from cache), "
         f"{s['completion_tokens']:,} generated",
@@ -63,5 +71,7 @@ def _add_nodes(parent: Tree, nodes: list[dict[str, Any]]) -> None:
             name, node = node["description"], node["children"][0]
             text = label(f"{name} {node['description']}", "red" if node["pruned"] else "cyan")
             if name != "Finish":
-                text += Text("\n") + label(f"→ {node['observation']}", "dim")
+                text += Text("\n") + label(
+                    f"→ {'(simulated) ' * node.get('simulated', False)}{node['observation']}", "dim"
+                )
         _add_nodes(parent.add(text), node["children"])

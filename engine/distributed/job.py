@@ -20,6 +20,7 @@ IN_FLIGHT_PER_ACTOR = 64
 def run_on_ray(plan: Plan, store: RunStore, tasks: Sequence[Task], report: Callable[[Record], None]) -> None:
     import ray
 
+    from engine.distributed.pacing import cluster_pacer
     from engine.distributed.pool import search_all
     from engine.distributed.serving import deployed
 
@@ -41,7 +42,8 @@ def run_on_ray(plan: Plan, store: RunStore, tasks: Sequence[Task], report: Calla
                 handle = stack.enter_context(
                     deployed(plan, name, replicas=replicas, gpu=gpu, in_flight=in_flight, clean_up=not embedded)
                 )
-            for record in search_all(plan, store, tasks, handle, in_flight=in_flight, actors=actors):
+            pacer = stack.enter_context(cluster_pacer()) if settings.rate_limit else None
+            for record in search_all(plan, store, tasks, handle, in_flight=in_flight, actors=actors, pacer=pacer):
                 report(record)
         except ToolgroveError:
             raise

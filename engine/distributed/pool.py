@@ -18,6 +18,7 @@ from engine.runs.episode import Episodes
 from engine.runs.plan import Plan
 from engine.runs.records import Record
 from engine.runs.store import RunStore
+from engine.tools.rates import Pacer
 
 _MAX_BLOCK_ROWS = 16
 _SUSPECT, _ALONE = "suspect", "alone"
@@ -26,10 +27,12 @@ _SUSPECT, _ALONE = "suspect", "alone"
 class SearchActor:
     """A row holds a task less its tools, and their places in `bindings`: queries share few distinct tools."""
 
-    def __init__(self, plan: Plan, store: RunStore, bindings: list[Binding], handle: Any, in_flight: int) -> None:
+    def __init__(
+        self, plan: Plan, store: RunStore, bindings: list[Binding], handle: Any, in_flight: int, pacer: Pacer | None
+    ) -> None:
         self._store = store
         self._bindings = bindings
-        self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan))
+        self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan), pacer)
         self._in_flight = in_flight
         self._slots = asyncio.Semaphore(in_flight)
         self._gathering = asyncio.Lock()
@@ -69,7 +72,14 @@ class SearchActor:
 
 
 def search_all(
-    plan: Plan, store: RunStore, tasks: Sequence[Task], handle: Any, *, in_flight: int, actors: int
+    plan: Plan,
+    store: RunStore,
+    tasks: Sequence[Task],
+    handle: Any,
+    *,
+    in_flight: int,
+    actors: int,
+    pacer: Pacer | None = None,
 ) -> Iterator[Record]:
     """Yield each task's record, in no fixed order."""
     each = math.ceil(in_flight / actors)
@@ -87,7 +97,7 @@ def search_all(
     context.print_on_execution_start = False
     results = dataset.map(
         SearchActor,
-        fn_constructor_args=(plan, store, list(bindings.values()), handle, each),
+        fn_constructor_args=(plan, store, list(bindings.values()), handle, each, pacer),
         compute=ray.data.ActorPoolStrategy(
             size=actors, max_concurrent_calls_per_actor=each + 1, max_tasks_in_flight_per_actor=each + 1
         ),

@@ -1,4 +1,4 @@
-"""Turn a plan into objects. Only this module names implementations, and it imports the heavy ones late."""
+"""Turn a plan into a model and a search's rules. Only this module and `sources` name implementations."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,14 +17,9 @@ from engine.models.fitting import FittedModel
 from engine.models.text import TextModel
 from engine.runs.plan import CHAT, LOCAL, Plan
 from engine.search.budget import Budget
-from engine.search.expand import Rules
+from engine.search.rules import Rules
 from engine.search.strategies import Chains, strategy_for
-from engine.toolbench import schemas
-from engine.toolbench.direct import DirectApis
-from engine.toolbench.service import ToolService
-from engine.tools import python
 from engine.tools.loading import Reference
-from engine.tools.toolbox import Source
 
 if TYPE_CHECKING:
     from engine.models.tokenizer import Tokenizer
@@ -133,39 +128,6 @@ def _remote_model(plan: Plan) -> Model:
         constrain=False,
         special_tokens=tokenizer.special_tokens if tokenizer else (),
     )
-
-
-def build_python_tools(plan: Plan) -> python.PythonTools:
-    return python.PythonTools(plan.tools)
-
-
-def build_direct_apis(plan: Plan) -> DirectApis:
-    settings = plan.settings
-    if not settings.tool_root_dir:
-        raise InputError("--use_rapidapi_key and --api_customization need --tool_root_dir, for each tool's api.py")
-    keyed = settings.use_rapidapi_key and not settings.api_customization
-    if keyed and not settings.rapidapi_key:
-        raise InputError("--use_rapidapi_key needs --rapidapi_key or RAPIDAPI_KEY")
-    return DirectApis(
-        settings.tool_root_dir,
-        rapidapi_key=settings.rapidapi_key.get_secret_value() if keyed and settings.rapidapi_key else None,
-        compression=settings.observ_compress_method,
-        schema_root=settings.response_schema_dir,
-        compat=plan.compat,
-    )
-
-
-def build_sources(plan: Plan) -> dict[str, Source]:
-    settings = plan.settings
-    sources: dict[str, Source] = {python.SOURCE: build_python_tools(plan)}
-    if plan.direct:
-        sources[schemas.SOURCE] = build_direct_apis(plan)
-    elif settings.service_url:
-        key = settings.toolbench_key.get_secret_value() if settings.toolbench_key else ""
-        sources[schemas.SOURCE] = ToolService(
-            settings.service_url, key, strip=settings.observ_compress_method, compat=plan.compat
-        )
-    return sources
 
 
 def build_rules(plan: Plan) -> Rules:

@@ -9,27 +9,34 @@ from engine.core.errors import one_line, redact
 from engine.core.literals import encodable
 from engine.core.model import Model, close
 from engine.core.task import Task
-from engine.runs.assembly import build_model, build_rules, build_sources
+from engine.runs.assembly import build_model, build_rules
+from engine.runs.cases import CaseTools
+from engine.runs.equipment import Equipment
 from engine.runs.folder import StorageError
+from engine.runs.journal import Journal
 from engine.runs.plan import Plan
 from engine.runs.records import Record
 from engine.runs.store import RunStore
 from engine.search.expand import Search
 from engine.search.finish import final_answer
 from engine.search.strategies import solve, strategy_for
+from engine.tasks.registry import load_suite
 from engine.tasks.scoring import matches
 from engine.toolbench.answers import answer_file
-from engine.tools.toolbox import Toolbox
+from engine.tools.rates import Pacer
 
 DEFAULT_IN_FLIGHT = 16
 
 
 class Episodes:
-    def __init__(self, plan: Plan, store: RunStore, model: Model) -> None:
+    """The `pacer` holds the rate limits across processes. Without one they hold in this process."""
+
+    def __init__(self, plan: Plan, store: RunStore, model: Model, pacer: Pacer | None = None) -> None:
         self._plan = plan
         self._store = store
         self._model = model
-        self._sources = build_sources(plan)
+        self._tools = Equipment(plan, model, pacer)
+        self._suite = load_suite(plan.suite) if plan.suite else None
         self._rules = build_rules(plan)
         self._strategy = strategy_for(plan.settings.method)
         self._secrets = plan.secrets()
@@ -37,18 +44,25 @@ class Episodes:
     async def run(self, task: Task) -> Record:
         """Whatever goes wrong is recorded as this query's failure, and stops no other."""
         started = time.monotonic()
-        toolbox = Toolbox(task.bindings, self._sources, timeout=self._plan.settings.tool_timeout, secrets=self._secrets)
-        search = Search(task, self._model, toolbox, self._plan.pack, self._rules)
+        case = CaseTools(self._suite, task) if self._suite else None
+        toolbox = self._tools.toolbox(task, case)
+        guarded = self._tools.irreversible(task)
+        journal = Journal(self._store.folder, task.id, self._model, toolbox, guarded) if guarded else None
+        search = Search(task, journal or self._model, journal or toolbox, self._plan.pack, self._rules)
         try:
+            if journal:
+                await asyncio.to_thread(journal.load)
             outcome = await solve(search, self._strategy)
             reply = outcome.answer.reply if outcome.answer else None
             text = encodable(final_answer(reply.calls[-1])) if reply else None
+            score = await case.score(toolbox, outcome.answer, text) if case else None
             record = Record(
                 query_id=task.id,
                 status="answered" if reply else "unanswered",
                 stop=outcome.stop,
                 final_answer=text,
-                solved=None if task.expected is None else matches(text, task.expected),
+                solved=score.solved if score else None if task.expected is None else matches(text, task.expected),
+                score=score,
                 seconds=time.monotonic() - started,
                 counts=search.meter.counts,
             )
@@ -64,10 +78,12 @@ class Episodes:
             with suppress(StorageError):
                 await asyncio.to_thread(self._store.save, record)
             return record
+        finally:
+            await toolbox.aclose()
 
     async def aclose(self) -> None:
-        for resource in (self._model, *self._sources.values()):
-            await close(resource)
+        await self._tools.aclose()
+        await close(self._model)
 
 
 async def run_here(plan: Plan, store: RunStore, tasks: Iterable[Task], report: Callable[[Record], None]) -> None:

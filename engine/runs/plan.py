@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,7 +14,13 @@ from engine.formats.pack import Pack, load_pack
 from engine.models.checkpoint import Checkpoint
 from engine.models.remote.keys import Credential, read_pool
 from engine.runs.settings import Settings
+from engine.tasks.prompt import suite_pack
+from engine.tasks.registry import find_suite, load_suite
+from engine.tasks.suite import Suite
+from engine.tools.listing import Listing
 from engine.tools.loading import Reference
+from engine.tools.overrides import Overrides
+from engine.tools.python import portable
 
 LOCAL, CHAT, COMPLETIONS, CUSTOM = "toolllama", "chatgpt_function", "davinci", "custom"
 DEFAULT_CHAT_MODEL = "gpt-4-turbo-2024-04-09"
@@ -26,7 +32,10 @@ _RELEASED = re.compile(r"toolllama", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """`backbone` is one of the four names above. `format` is None for a model that renders its own prompts."""
+    """`backbone` is one of the four names above. `format` is None for a model that renders its own prompts.
+
+    `simulator` plans the model that plays tools, if that is not the run's own. `samples` show it their replies' shapes.
+    """
 
     settings: Settings
     pack: Pack
@@ -36,7 +45,11 @@ class Plan:
     remote_model: str = ""
     credentials: tuple[Credential, ...] = ()
     factory: Reference | Callable[[], Any] | None = None
-    tools: tuple[Reference | Callable[..., Any], ...] = ()
+    tools: tuple[Any, ...] = ()
+    listings: dict[str, Listing] = field(default_factory=dict)
+    suite: Reference | Suite | None = None
+    simulator: "Plan | None" = None
+    samples: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
     @property
     def compat(self) -> bool:
@@ -48,25 +61,47 @@ class Plan:
         return self.settings.use_rapidapi_key or self.settings.api_customization
 
     @property
+    def offline(self) -> bool:
+        """Whether no call leaves this process."""
+        return bool(self.settings.replay or self.settings.simulate)
+
+    @property
     def remote(self) -> bool:
         return self.backbone in (CHAT, COMPLETIONS)
 
+    @property
+    def overrides(self) -> Overrides:
+        return Overrides(self.settings.effects)
+
     def secrets(self) -> list[str]:
-        return self.settings.secrets() + [credential.api_key.get_secret_value() for credential in self.credentials]
+        return [
+            *self.settings.secrets(),
+            *(credential.api_key.get_secret_value() for credential in self.credentials),
+            *(secret for listing in self.listings.values() for secret in listing.secrets),
+            *(self.simulator.secrets() if self.simulator else ()),
+        ]
 
 
 def plan_tools(settings: Settings) -> Plan:
     """The part of a plan that says what a model is shown. It names no model yet."""
-    paths = {
-        name: os.path.abspath(value)
-        for name in ("tool_root_dir", "response_schema_dir")
-        if (value := getattr(settings, name))
+    changed: dict[str, Any] = {
+        name: os.path.abspath(os.path.expanduser(value))
+        for name in ("tool_root_dir", "response_schema_dir", "record", "replay")
+        if (value := getattr(settings, name)) and "://" not in value
     }
+    pack = load_pack(settings.prompt_pack)
+    suite = find_suite(settings.task) if isinstance(settings.task, str) else settings.task
+    if suite:
+        loaded = load_suite(suite)
+        changed |= {name: value for name, value in loaded.settings.items() if name not in settings.model_fields_set}
+        pack = pack if settings.prompt_pack else suite_pack(loaded, pack)
+    tools = [Reference.parse(tool) if isinstance(tool, str) else tool for tool in settings.tools]
     return Plan(
-        settings=settings.model_copy(update=paths),
-        pack=load_pack(settings.prompt_pack),
+        settings=settings.model_copy(update=changed),
+        pack=pack,
         backbone=CUSTOM,
-        tools=tuple(Reference.parse(tool) if isinstance(tool, str) else tool for tool in settings.tools),
+        tools=tuple(portable(tools, Overrides(settings.effects))),
+        suite=suite,
     )
 
 

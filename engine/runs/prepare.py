@@ -1,24 +1,23 @@
 """Everything that happens before the first model call: read, check, and open the run's folder."""
 
-import hashlib
-import inspect
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.task import Task
-from engine.models.checkpoint import fingerprint
-from engine.runs.assembly import build_direct_apis, settle_format
-from engine.runs.plan import CHAT, Plan, check_url, model_fields, plan_tools
+from engine.runs.assembly import settle_format
+from engine.runs.cases import suite_tasks
+from engine.runs.folder import Folder
+from engine.runs.identity import model_identity, run_identity
+from engine.runs.plan import CHAT, Plan, model_fields, plan_tools
 from engine.runs.records import Record
-from engine.runs.settings import Settings
-from engine.runs.store import RunStore
+from engine.runs.settings import Settings, load_settings
+from engine.runs.sources import Unserved, list_sources, named_bindings, source_checker, start_recording
+from engine.runs.store import RunStore, refuse_if_temporary
 from engine.runs.tasks import resolve_tasks
-from engine.toolbench import schemas
 from engine.toolbench.queries import parse_queries, read_queries
-from engine.tools.loading import Reference
+from engine.toolbench.templates import read_samples
 
 #: OpenAI's limit on `tools`, with Finish among them.
 MAX_CHAT_TOOLS = 128
@@ -43,42 +42,64 @@ def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None =
     if not settings.output_answer_file:
         raise InputError("--output_answer_file is needed: the folder for the run")
     store = RunStore(settings.output_answer_file, settings.method)
-    plan = plan_tools(settings)
-    if queries is not None:
+    if settings.record:
+        refuse_if_temporary("--record", Folder(settings.record))
+    plan = list_sources(plan_tools(settings))
+    settings = plan.settings
+    tasks, source = _tasks(plan, queries)
+    plan = replace(plan, **model_fields(settings))
+    _check_tools(plan, tasks, source)
+    model = model_identity(plan)
+    plan = plan_simulation(settle_format(plan), read=source == settings.input_query_file)
+    identity = run_identity(plan, model, tasks)
+    tasks = tasks[: settings.limit]
+    store.open(identity, [task.id for task in tasks], overwrite=settings.overwrite)
+    start_recording(plan)
+    return Job(plan, store, tasks, store.finished(task.id for task in tasks))
+
+
+def _tasks(plan: Plan, queries: Iterable[str | dict[str, Any]] | None) -> tuple[list[Task], str]:
+    """The tasks, and what messages call their origin."""
+    settings = plan.settings
+    if queries is not None and (settings.task or settings.question):
+        raise InputError("queries cannot be given together with a task or a question")
+    if settings.task and settings.input_query_file:
+        raise InputError("--task brings its own questions; leave out --input_query_file")
+    if plan.suite:
+        return suite_tasks(plan, named_bindings(plan)), "--task"
+    if settings.question:
+        source = "--question"
+        parsed = parse_queries(iter([{"query": settings.question, "query_id": "question"}]), source)
+    elif queries is not None:
         source = "queries"
         parsed = parse_queries(({"query": q} if isinstance(q, str) else q for q in queries), source)
     elif settings.input_query_file:
         source = settings.input_query_file
         parsed = read_queries(source)
     else:
-        raise InputError("--input_query_file is needed")
-    tasks = resolve_tasks(parsed, plan, source)
-    plan = replace(plan, **model_fields(settings))
-    _check_tools(plan, tasks, source)
-    model = _model_identity(plan)
-    plan = settle_format(plan)
-    identity = settings.pinned() | {
-        "backbone_model": plan.backbone,
-        "model": model,
-        "format": plan.format,
-        "prompt_pack": _digest([plan.pack.model_dump_json()]),
-        "python_tools": _digest(map(_code_identity, plan.tools)),
-        "queries_and_api_docs": _digest(map(repr, tasks)),
-    }
-    tasks = tasks[: settings.limit]
-    store.open(identity, overwrite=settings.overwrite)
-    return Job(plan, store, tasks, store.finished(task.id for task in tasks))
+        raise InputError("--input_query_file is needed, or else --task or --question")
+    return resolve_tasks(parsed, plan, source), source
+
+
+def plan_simulation(plan: Plan, *, read: bool) -> Plan:
+    """With `read`, the query file gives the shapes of the APIs' replies."""
+    settings = plan.settings
+    if settings.simulator and not settings.simulate:
+        raise InputError("--simulator needs --simulate")
+    if settings.simulate and settings.input_query_file and read:
+        plan = replace(plan, samples=read_samples([settings.input_query_file]))
+    if not settings.simulator:
+        return plan
+    own = load_settings({}, settings.simulator)
+    try:
+        return replace(plan, simulator=settle_format(replace(plan_tools(own), **model_fields(own))))
+    except InputError as error:
+        raise InputError(f"{settings.simulator}: {error}") from None
 
 
 def _check_tools(plan: Plan, tasks: Sequence[Task], source: str) -> None:
-    settings = plan.settings
-    direct = build_direct_apis(plan) if plan.direct else None
-    if direct and settings.observ_compress_method != "truncate" and not settings.response_schema_dir:
-        raise InputError(f"--observ_compress_method {settings.observ_compress_method} needs --response_schema_dir")
-    if settings.response_schema_dir and not os.path.isdir(settings.response_schema_dir):
-        raise InputError(f"{settings.response_schema_dir}: no such folder")
-    if settings.service_url:
-        check_url(settings.service_url, "SERVICE_URL")
+    check = source_checker(plan)
+    plan.overrides.check(binding.spec.name for task in tasks for binding in task.bindings)
     for task in tasks:
         place = f"{source}: query {task.id}"
         if plan.backbone == CHAT and len(task.bindings) >= MAX_CHAT_TOOLS:
@@ -86,38 +107,8 @@ def _check_tools(plan: Plan, tasks: Sequence[Task], source: str) -> None:
                 f"{place}: it has {len(task.bindings) + 1} tools with Finish, and a chat endpoint takes "
                 f"{MAX_CHAT_TOOLS}; narrow them with a retriever first"
             )
-        for binding in task.bindings:
-            if binding.source != schemas.SOURCE:
-                continue
-            if direct:
-                direct.find(binding.address)
-            elif not settings.service_url:
-                raise InputError(f"{place}: nothing can run {binding.spec.name}; set SERVICE_URL to a tool service")
-
-
-def _model_identity(plan: Plan) -> str:
-    if plan.factory:
-        if isinstance(plan.factory, Reference):
-            plan.factory.load()
-        return _code_identity(plan.factory)
-    if not plan.checkpoint:
-        return plan.remote_model
-    adapter = plan.checkpoint.lora_path
-    return fingerprint(plan.checkpoint.path) + (f" + {fingerprint(adapter, 'adapter_config.json')}" if adapter else "")
-
-
-def _code_identity(code: Reference | Callable[..., Any]) -> str:
-    if isinstance(code, Reference):
-        return code.identity()
-    name = getattr(code, "__qualname__", type(code).__qualname__)
-    try:
-        return f"{name}:{_digest([inspect.getsource(code)])}" if inspect.isroutine(code) else name
-    except (OSError, TypeError):
-        return name
-
-
-def _digest(parts: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part.encode(errors="backslashreplace") + b"\0")
-    return digest.hexdigest()[:16]
+        try:
+            for binding in task.bindings:
+                check(binding)
+        except Unserved as error:
+            raise InputError(f"{place}: {error}") from None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.search.budget import Counts
+from engine.tasks.scoring import Score
 
 Status = Literal["answered", "unanswered", "failed", "missing"]
 
@@ -12,7 +13,7 @@ Status = Literal["answered", "unanswered", "failed", "missing"]
 class Record:
     """A `failed` query has an `error` and no answer file; a `missing` one did not get to run.
 
-    `solved` is the exact check against the query's `expected`, where it has one.
+    `solved` is the exact check against the query's `expected`, where it has one, or the verdict of a suite's `score`.
     """
 
     query_id: str
@@ -21,6 +22,7 @@ class Record:
     error: str | None = None
     final_answer: str | None = None
     solved: bool | None = None
+    score: Score | None = None
     seconds: float = 0.0
     answer_bytes: int = 0
     counts: Counts = field(default_factory=Counts)

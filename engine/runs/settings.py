@@ -4,26 +4,20 @@ import datetime
 import difflib
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import InstanceOf, ValidationError, field_validator
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_yaml
 from engine.models.remote.keys import Key
+from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RUNNING, SEARCH, TASKS, PathText, free, option
+from engine.runs.tool_settings import ToolSettings
 from engine.search.strategies import strategy_for
+from engine.tasks.registry import BUILT_IN
+from engine.tasks.suite import MAX_CASES, Suite
 
-FILES, SEARCH, MODEL, LOCAL, REMOTE, TOOLS, RUNNING = (
-    "files",
-    "search",
-    "model",
-    "local model",
-    "remote model",
-    "tools",
-    "running",
-)
 FormatName = Literal["toolllama", "hermes", "xlam", "native"]
-PathText = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 
 _ENVIRONMENT = {
     "service_url": ("SERVICE_URL",),
@@ -36,116 +30,85 @@ _ENVIRONMENT = {
 }
 
 
-def _option(group: str, help: str, default: Any = None, *, pinned: bool = True, **limits: Any) -> Any:
-    """A `pinned` setting can change the answers, so the manifest holds it and a rerun must match it."""
-    return Field(default, description=help, json_schema_extra={"group": group, "pinned": pinned}, **limits)
+class Settings(ToolSettings):
+    input_query_file: PathText | None = free(FILES, "queries, as JSON or JSON Lines")
+    output_answer_file: PathText | None = free(FILES, "the run's folder: a path, or a URI such as s3://…")
+    limit: int | None = free(FILES, "run only the first so many queries", ge=1)
+    overwrite: bool = free(FILES, "delete the folder's earlier results instead of resuming", False)
 
+    task: str | InstanceOf[Suite] | None = free(TASKS, f"a suite to run: {', '.join(BUILT_IN)}, or file.py:name")
+    question: str | None = free(TASKS, "run this one question, with the tools or in the suite's environment")
+    task_split: Literal["train", "test"] = option(TASKS, "test has tools or values that train lacks", "test")
+    task_cases: int | None = free(TASKS, "how many cases to draw (default: the suite's size)", ge=1, le=MAX_CASES)
+    task_seed: int = option(TASKS, "the seed of the cases", 0)
 
-def _free(group: str, help: str, default: Any = None, **limits: Any) -> Any:
-    """A key, a matter of speed, or the place of something that the manifest knows by its content."""
-    return _option(group, help, default, pinned=False, **limits)
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        coerce_numbers_to_str=True,
-        hide_input_in_errors=True,
-        allow_inf_nan=False,
-    )
-
-    input_query_file: PathText | None = _free(FILES, "queries, as JSON or JSON Lines")
-    output_answer_file: PathText | None = _free(FILES, "the run's folder: a path, or a URI such as s3://…")
-    limit: int | None = _free(FILES, "run only the first so many queries", ge=1)
-    overwrite: bool = _free(FILES, "delete the folder's earlier results instead of resuming", False)
-
-    method: str = _option(SEARCH, "CoT@<n>, DFS_woFilter_w<k> (DFSDT) or DFS_w<k> (ranked)", "CoT@1")
-    single_chain_max_step: int = _option(SEARCH, "depth limit: a thought counts 1, a call 2", 12, ge=1, le=200)
-    max_query_count: int = _option(SEARCH, "model calls for one query", 200, ge=1, le=100_000)
-    max_tool_calls: int | None = _option(SEARCH, "tool calls for one query", ge=0)
-    max_total_tokens: int | None = _option(SEARCH, "prompt and reply tokens for one query", ge=1)
-    max_seconds: float | None = _option(SEARCH, "time for one query", gt=0)
-    max_parallel_calls: int = _option(SEARCH, "calls in one reply", 8, ge=1, le=64)
-    text_is_answer: bool | None = _option(
+    method: str = option(SEARCH, "CoT@<n>, DFS_woFilter_w<k> (DFSDT) or DFS_w<k> (ranked)", "CoT@1")
+    single_chain_max_step: int = option(SEARCH, "depth limit: a thought counts 1, a call 2", 12, ge=1, le=200)
+    max_query_count: int = option(SEARCH, "model calls for one query", 200, ge=1, le=100_000)
+    max_tool_calls: int | None = option(SEARCH, "tool calls for one query", ge=0)
+    max_total_tokens: int | None = option(SEARCH, "prompt and reply tokens for one query", ge=1)
+    max_seconds: float | None = option(SEARCH, "time for one query", gt=0)
+    max_parallel_calls: int = option(SEARCH, "calls in one reply", 8, ge=1, le=64)
+    text_is_answer: bool | None = option(
         SEARCH, "take a reply without a call as the answer (default: in the hermes, xlam and native formats)"
     )
-    seed: int = _option(SEARCH, "the seed that all others derive from", 0)
-    compat: Literal["toolbench"] | None = _option(SEARCH, "keep ToolBench's schemas, codes and arithmetic")
+    seed: int = option(SEARCH, "the seed that all others derive from", 0)
+    compat: Literal["toolbench"] | None = option(SEARCH, "keep ToolBench's schemas, codes and arithmetic")
 
-    backbone_model: str | Callable[[], Any] = _free(
+    backbone_model: str | Callable[[], Any] = free(
         MODEL,
         "toolllama (any local model), chatgpt_function, davinci, or file.py:name of your own",
         "toolllama",
     )
-    format: Literal["auto"] | FormatName = _free(
+    format: Literal["auto"] | FormatName = free(
         MODEL, "auto is the model's chat template if that supports tools, else toolllama", "auto"
     )
-    prompt_pack: PathText | None = _free(MODEL, "a YAML file of prompt wording and examples")
-    temperature: float | None = _option(MODEL, "0 is greedy (default: 0.5, or a chat endpoint's own)", ge=0, le=5)
-    max_new_tokens: int | None = _option(MODEL, "tokens in one reply (default: 512, chat 1024)", ge=1, le=1 << 17)
-    today: datetime.date | None = _option(MODEL, "the date for the hermes format's date line")
+    prompt_pack: PathText | None = free(MODEL, "a YAML file of prompt wording and examples")
+    temperature: float | None = option(MODEL, "0 is greedy (default: 0.5, or a chat endpoint's own)", ge=0, le=5)
+    max_new_tokens: int | None = option(MODEL, "tokens in one reply (default: 512, chat 1024)", ge=1, le=1 << 17)
+    today: datetime.date | None = option(MODEL, "the date for the hermes format's date line")
 
-    model_path: PathText | None = _free(LOCAL, "a Hugging Face model: its hub name or its folder")
-    lora: bool = _free(LOCAL, "use the adapter at --lora_path", False)
-    lora_path: PathText | None = _free(LOCAL, "a PEFT adapter, merged into the model")
-    max_sequence_length: int | None = _option(
+    model_path: PathText | None = free(LOCAL, "a Hugging Face model: its hub name or its folder")
+    lora: bool = free(LOCAL, "use the adapter at --lora_path", False)
+    lora_path: PathText | None = free(LOCAL, "a PEFT adapter, merged into the model")
+    max_sequence_length: int | None = option(
         LOCAL,
         "the context; RoPE is scaled to reach it (default: 8192, or the model's if less)",
         ge=16,
         le=1 << 21,
     )
-    max_source_sequence_length: int | None = _option(
+    max_source_sequence_length: int | None = option(
         LOCAL, "the context that the base model was trained with (default: from its config)", ge=16
     )
-    grammar: bool = _option(LOCAL, "hold calls to the offered names and schemas", True)
-    device: Literal["auto", "cpu", "cuda"] = _free(LOCAL, "auto takes a GPU if there is one", "auto")
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = _option(
+    grammar: bool = option(LOCAL, "hold calls to the offered names and schemas", True)
+    device: Literal["auto", "cpu", "cuda"] = free(LOCAL, "auto takes a GPU if there is one", "auto")
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = option(
         LOCAL, "auto is float32 on a CPU and 16 bits on a GPU; int8 is faster on a CPU, and lossy", "auto"
     )
-    cache_gb: float | None = _free(LOCAL, "GiB of key-value cache for each replica (default: by free memory)", gt=0)
-    speculate: bool = _free(LOCAL, "guess tokens from the prompt and check them; the output is the same", True)
-    max_batch_size: int = _free(LOCAL, "requests in one step", 64, ge=1, le=4096)
+    cache_gb: float | None = free(LOCAL, "GiB of key-value cache for each replica (default: by free memory)", gt=0)
+    speculate: bool = free(LOCAL, "guess tokens from the prompt and check them; the output is the same", True)
+    max_batch_size: int = free(LOCAL, "requests in one step", 64, ge=1, le=4096)
 
-    chatgpt_model: str | None = _option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")
-    base_url: str | None = _free(REMOTE, "the endpoint, as http://127.0.0.1:8000/v1")
-    openai_key: Key | None = _free(REMOTE, "the endpoint's key")
-    api_pool_file: PathText | None = _free(REMOTE, "a JSON list of {api_key, api_base, organization}")
-    legacy_functions: bool = _option(REMOTE, "send `functions` instead of `tools`", False)
-    max_retries: int = _free(REMOTE, "further tries after a passing failure", 6, ge=0, le=100)
-    request_timeout: float = _free(REMOTE, "seconds for one request", 600, gt=0)
+    chatgpt_model: str | None = option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")
+    base_url: str | None = free(REMOTE, "the endpoint, as http://127.0.0.1:8000/v1")
+    openai_key: Key | None = free(REMOTE, "the endpoint's key")
+    api_pool_file: PathText | None = free(REMOTE, "a JSON list of {api_key, api_base, organization}")
+    legacy_functions: bool = option(REMOTE, "send `functions` instead of `tools`", False)
+    max_retries: int = free(REMOTE, "further tries after a passing failure", 6, ge=0, le=100)
+    request_timeout: float = free(REMOTE, "seconds for one request", 600, gt=0)
 
-    tools: list[PathText | Callable[..., Any]] = _free(TOOLS, "Python tools: file.py, file.py:name or module:name", [])
-    tool_root_dir: PathText | None = _free(TOOLS, "a ToolBench tool directory; optional with inline API docs")
-    service_url: str | None = _free(TOOLS, "the tool service")
-    toolbench_key: Key | None = _free(TOOLS, "the tool service's key")
-    rapidapi_key: Key | None = _free(TOOLS, "your RapidAPI key")
-    use_rapidapi_key: bool = _option(TOOLS, "call each tool's api.py with your RapidAPI key", False)
-    api_customization: bool = _option(TOOLS, "call each tool's api.py without a key", False)
-    tool_timeout: float = _free(TOOLS, "seconds for one tool call", 120, gt=0)
-    max_observation_length: int = _option(TOOLS, "characters of a result that the model sees", 1024, ge=1)
-    observ_compress_method: Literal["truncate", "filter", "random"] = _option(
-        TOOLS, "filter first removes the keys that a response's schema lacks", "truncate"
-    )
-    response_schema_dir: PathText | None = _free(TOOLS, "ToolBench's response_examples, to filter api.py results")
-
-    local: bool = _free(RUNNING, "run in this process, without Ray", False)
-    ray_address: str | None = _free(RUNNING, "a cluster to join; `local` always starts an embedded Ray")
-    num_thread: int | None = _free(RUNNING, "searches in flight (default: 16, or 64 for each GPU)", ge=1, le=65_536)
-    num_actors: int | None = _free(RUNNING, "search actors (default: one for 64 searches in flight)", ge=1, le=4096)
-    num_replicas: int | None = _free(RUNNING, "model replicas (default: one for each GPU, or 1)", ge=1, le=4096)
-    disable_tqdm: bool = _free(RUNNING, "show no progress", False)
+    local: bool = free(RUNNING, "run in this process, without Ray", False)
+    ray_address: str | None = free(RUNNING, "a cluster to join; `local` always starts an embedded Ray")
+    num_thread: int | None = free(RUNNING, "searches in flight (default: 16, or 64 for each GPU)", ge=1, le=65_536)
+    num_actors: int | None = free(RUNNING, "search actors (default: one for 64 searches in flight)", ge=1, le=4096)
+    num_replicas: int | None = free(RUNNING, "model replicas (default: one for each GPU, or 1)", ge=1, le=4096)
+    disable_tqdm: bool = free(RUNNING, "show no progress", False)
 
     @field_validator("method")
     @classmethod
     def _known_method(cls, method: str) -> str:
         strategy_for(method)
         return method
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [value]
 
     def pinned(self) -> dict[str, Any]:
         names = {name for name in Settings.model_fields if field_note(name, "pinned")}

@@ -4,42 +4,48 @@ The answer file is written after its record, so its presence is what makes a que
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.version import __version__
 from engine.runs.folder import SCRATCH, Folder
+from engine.runs.journal import JOURNAL
 from engine.runs.records import Record
 from engine.search.budget import Counts
+from engine.tasks.scoring import Score
 from engine.toolbench.answers import answer_name
 
 FORMAT_VERSION = 1
-MANIFEST, SUMMARY, RECORDS = "manifest.json", "summary.parquet", "records"
+MANIFEST, QUERIES, SUMMARY, RECORDS = "manifest.json", "queries.json", "summary.parquet", "records"
 _WAY_OUT = "choose another folder, or pass --overwrite"
+
+
+def refuse_if_temporary(flag: str, folder: Folder) -> None:
+    """`ray job submit` runs in a copy of the working folder, which Ray deletes afterwards."""
+    if "/runtime_resources/working_dir_files/" in folder.name:
+        raise InputError(f"{flag} is inside Ray's temporary copy of the working folder; give an absolute path or a URI")
 
 
 class RunStore:
     def __init__(self, location: str, method: str) -> None:
         self.folder = Folder(location)
         self._method = method
-        # `ray job submit` runs in a copy of the working folder, which Ray deletes afterwards.
-        if "/runtime_resources/working_dir_files/" in self.folder.name:
-            raise InputError(
-                f"--output_answer_file {location} is inside Ray's temporary copy of the working folder; "
-                "give an absolute path or a URI"
-            )
+        refuse_if_temporary("--output_answer_file", self.folder)
 
-    def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
+    def open(self, identity: dict[str, Any], query_ids: Sequence[str], *, overwrite: bool) -> None:
         """Start a run here, or check that the one which is here has the same identity."""
         stored = self._manifest()
         earlier = stored["settings"] if stored else {}
         endings = tuple(answer_name("", method) for method in {self._method, earlier.get("method", self._method)})
         answers = [name for name in self.folder.sizes() if name.endswith(endings)]
-        resuming = bool(answers) and not overwrite
+        journals = [f"{JOURNAL}/{name}" for name in self.folder.sizes(JOURNAL)] if stored else []
+        resuming = bool(answers or journals) and not overwrite
         if resuming and not stored:
             raise InputError(f"{self.folder.name}: it holds answers but no {MANIFEST}; {_WAY_OUT}")
+        if not stored and QUERIES in self.folder.sizes():
+            raise InputError(f"{self.folder.name}: a run would replace its {QUERIES}; choose another folder")
         if resuming:
             # A setting that a later release adds is absent here, and is not a difference.
             changes = [f"{k} was {v}, now {identity[k]}" for k, v in earlier.items() if identity.get(k, v) != v]
@@ -47,13 +53,14 @@ class RunStore:
                 raise InputError(
                     f"{self.folder.name}: it holds a run with other settings ({'; '.join(changes)}); {_WAY_OUT}"
                 )
-        self.folder.create(RECORDS)
+        self.folder.create(RECORDS, JOURNAL)
         if not resuming:
             records = [f"{RECORDS}/{name}" for name in self.folder.sizes(RECORDS)] if stored else []
-            for name in (*answers, *records):
+            for name in (*answers, *records, *journals):
                 self.folder.delete(name)
             manifest = {"toolgrove_run": FORMAT_VERSION, "created_by": __version__, "settings": identity}
             self.folder.write(MANIFEST, _encode(manifest))
+        self.folder.write(QUERIES, _encode({"toolgrove_run": FORMAT_VERSION, "query_ids": query_ids}))
 
     def _manifest(self) -> dict[str, Any] | None:
         data = self.folder.read(MANIFEST)
@@ -95,7 +102,8 @@ class RunStore:
         fields = _decode(self.folder.read(f"{RECORDS}/{query_id}.json"))
         try:
             counts = Counts(**fields.pop("counts"))
-            return Record(**fields, counts=counts)
+            score = fields.pop("score", None)
+            return Record(**fields, counts=counts, score=score and Score(**score))
         except (KeyError, TypeError):
             return None
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict, fields
+from statistics import fmean
 from typing import Any
 
 from engine.runs.records import Record
@@ -9,6 +10,7 @@ from engine.runs.store import FORMAT_VERSION, SUMMARY, RunStore
 from engine.search.budget import Counts
 
 _CAUSES_SHOWN = 5
+_SCORERS = ("answer", "state", "steps", "step_ratio")
 
 
 class Run:
@@ -51,10 +53,18 @@ def _totals(records: list[Record]) -> dict[str, Any]:
         "queries": len(records),
         **{status: statuses[status] for status in ("answered", "unanswered", "failed", "missing")},
         "solved": sum(bool(record.solved) for record in records) if checked else None,
+        "scores": _scores(records),
         **counts,
         "cached_share": round(share, 4),
         "errors": dict(Counter(record.error for record in records if record.error).most_common(_CAUSES_SHOWN)),
     }
+
+
+def _scores(records: list[Record]) -> dict[str, float | None] | None:
+    """Each scorer's mean over the cases that it applies to."""
+    scores = [record.score for record in records if record.score]
+    given = {name: [value for score in scores if (value := getattr(score, name)) is not None] for name in _SCORERS}
+    return {name: round(fmean(values), 4) if values else None for name, values in given.items()} if scores else None
 
 
 def write_parquet(store: RunStore, records: list[Record]) -> None:
@@ -63,11 +73,17 @@ def write_parquet(store: RunStore, records: list[Record]) -> None:
 
     texts = [(name, pa.string()) for name in ("query_id", "status", "stop", "error", "final_answer")]
     numbers = [(field.name, pa.int64()) for field in fields(Counts)]
+    scores = [(f"score_{name}", pa.float64() if name == "step_ratio" else pa.bool_()) for name in _SCORERS]
     schema = pa.schema(
-        [*texts, ("solved", pa.bool_()), ("seconds", pa.float64()), *numbers],
+        [*texts, ("solved", pa.bool_()), *scores, ("seconds", pa.float64()), *numbers],
         metadata={"toolgrove_run": str(FORMAT_VERSION)},
     )
-    rows = [asdict(record) | asdict(record.counts) for record in records]
+    rows = [
+        asdict(record)
+        | asdict(record.counts)
+        | {f"score_{name}": getattr(record.score, name, None) for name in _SCORERS}
+        for record in records
+    ]
     sink = pa.BufferOutputStream()
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows, schema), sink)
     store.folder.write(SUMMARY, sink.getvalue().to_pybytes())

@@ -1,19 +1,25 @@
 """Resolve queries into tasks: find every tool that a query names, and give each a unique name."""
 
-from collections.abc import Iterable
+import difflib
+from collections import ChainMap
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.task import Binding, Task
 from engine.core.tools import FINISH
-from engine.runs.assembly import build_python_tools
 from engine.runs.plan import Plan
+from engine.runs.sources import named_bindings
 from engine.toolbench.names import identifier, standardize
 from engine.toolbench.queries import ApiEntry, Query
 from engine.toolbench.schemas import bind_api, overview
 from engine.toolbench.tool_files import ToolDirectory
 from engine.tools import python
+
+_NAMES_SHOWN = 8
+_FINISH = {FINISH: None}
 
 
 def resolve_tasks(queries: Iterable[Query], plan: Plan, source: str) -> list[Task]:
@@ -28,23 +34,34 @@ def resolve_tasks(queries: Iterable[Query], plan: Plan, source: str) -> list[Tas
     return tasks
 
 
+def unknown_tool(name: str, names: Collection[str]) -> str:
+    close = names if len(names) <= _NAMES_SHOWN else difflib.get_close_matches(name, names, _NAMES_SHOWN, 0)
+    return f"no tool is named {name}; the sources give {', '.join(close) or 'none'}" + ", …" * (len(close) < len(names))
+
+
+def bind_entries(entries: Iterable[ApiEntry], plan: Plan) -> list[Binding]:
+    """Every tool that has a name of its own, and then these APIs."""
+    return _Resolver(plan).everything(entries)
+
+
 class _Resolver:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         root = plan.settings.tool_root_dir
         self._directory = ToolDirectory(root) if root else None
-        functions = build_python_tools(plan).functions
-        self._python = {name: Binding(f.spec, python.SOURCE, (name,)) for name, f in functions.items()}
+        self._overrides = plan.overrides
+        self._named = {binding.spec.name: binding for binding in named_bindings(plan)}
+        self._python = {name: binding for name, binding in self._named.items() if binding.source == python.SOURCE}
         self._known: dict[str, Binding] = {}
         self._intern = cache(lambda text: text)
 
     def task(self, query: Query) -> Task:
-        """A query gets its `api_list` and its `tools`; with neither, it gets every Python tool."""
+        """A query gets its `api_list` and its `tools`; with neither, it gets every tool that has a name of its own."""
         bindings: dict[str, Binding] = {}
-        for name in self._python if query.tools is None and not query.api_list else query.tools or ():
-            if name not in self._python:
-                raise InputError(f"no Python tool is named {name}; --tools gives {', '.join(self._python) or 'none'}")
-            bindings[name] = self._python[name]
+        for name in self._named if query.tools is None and not query.api_list else query.tools or ():
+            if name not in self._named:
+                raise InputError(unknown_tool(name, self._named))
+            bindings[name] = self._named[name]
         listed = {(e.category_name, e.tool_name, e.api_name): e for e in query.api_list or ()}
         entries = [self._directory.document(e) if self._directory else e for e in listed.values()]
         for entry in entries:
@@ -55,7 +72,15 @@ class _Resolver:
         text = self._intern(overview(entries, compat=self._plan.compat))
         return Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected)
 
-    def _bind(self, entry: ApiEntry, taken: dict[str, Binding]) -> Binding:
+    def everything(self, entries: Iterable[ApiEntry]) -> list[Binding]:
+        bindings = dict(self._named)
+        for entry in entries:
+            binding = self._bind(entry, bindings)
+            if binding.source != python.SOURCE:
+                bindings[binding.spec.name] = binding
+        return list(bindings.values())
+
+    def _bind(self, entry: ApiEntry, taken: dict[str, Any]) -> Binding:
         """A Python function named `<api>_for_<tool>` or `<api>` serves the API, and can document it too."""
         api = identifier(entry.api_name)
         names = (f"{api}_for_{standardize(entry.tool_name)}", api)
@@ -67,9 +92,11 @@ class _Resolver:
                 else "no --tool_root_dir is given"
             )
             raise InputError(f"the API {entry.api_name!r} of {entry.tool_name!r} has no inline docs, and {where}")
-        binding = bind_api(entry, self._plan.pack, {*taken, FINISH}, compat=self._plan.compat)
+        binding = bind_api(entry, self._plan.pack, ChainMap(taken, _FINISH), compat=self._plan.compat)
         if function:
             spec = binding.spec if entry.documented else replace(function.spec, name=binding.spec.name)
-            binding = replace(function, spec=spec, renamed=binding.renamed)
+            binding = replace(function, spec=replace(spec, effect=function.spec.effect), renamed=binding.renamed)
+        else:
+            binding = self._overrides.remote(binding)
         # Queries share few distinct APIs, so one copy of each keeps a large file small in memory.
         return self._known.setdefault(repr(binding), binding)
