@@ -32,6 +32,12 @@ _SYSTEM = (
     "real API would return for that request. Invent specific, plausible values that fit the request. Keep it short."
 )
 _TYPES = {bool: "boolean", int: "integer", float: "number"}
+_MAX_TEXT = 160
+# Without bounds, a small model repeats keys until its tokens run out.
+_PLAIN = {"type": ["string", "number", "boolean"], "maxLength": _MAX_TEXT}
+_ROW = {"type": ["object", "string"], "maxProperties": 6, "additionalProperties": _PLAIN}
+_ROWS = {"type": "array", "maxItems": _MAX_ITEMS, "items": _ROW}
+_ANY_SHAPE = {"type": "object", "maxProperties": 6, "additionalProperties": {"anyOf": [_PLAIN, _ROW, _ROWS]}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +61,7 @@ class Simulator:
         responses = [_structured(example.response) for example in examples]
         samples = (*responses, self._samples.get(binding.address))
         sample = next((found for found in samples if found and isinstance(found, dict | list)), None)
-        shape = _shape(sample, _MAX_FIELDS, _MAX_DEPTH) if sample else {"type": "object"}
+        shape = _shape(sample, _MAX_FIELDS, _MAX_DEPTH) if sample else _ANY_SHAPE
         parameters = {"type": "object", "properties": {"response": shape}, "required": ["response"]}
         shown = [Example(example.arguments, response) for example, response in zip(examples, responses, strict=True)]
         messages = (Message("system", _SYSTEM), _question(binding.spec, arguments, shown))
@@ -121,7 +127,7 @@ def _shape(sample: Any, fields: int, depth: int) -> dict[str, Any]:
         items = _shape(sample[0] if sample else "", max(fields // 2, 1), depth - 1)
         most = min(_MAX_ITEMS, max(fields // len(items.get("required", [0])), 1))
         return {"type": "array", "items": items, "minItems": min(len(sample), 1), "maxItems": most}
-    return {"type": _TYPES[type(sample)]} if type(sample) in _TYPES else {"type": "string", "maxLength": 160}
+    return {"type": _TYPES[type(sample)]} if type(sample) in _TYPES else {"type": "string", "maxLength": _MAX_TEXT}
 
 
 def _response_in(completion: Completion) -> Any:

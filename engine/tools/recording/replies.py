@@ -4,9 +4,10 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from engine.core.errors import ToolgroveError
+from engine.core.errors import ToolgroveError, redact
 from engine.core.literals import dump
 from engine.core.task import Binding
 from engine.core.tools import Code, Observation
@@ -59,6 +60,9 @@ class Replies:
             good = [Example(given, r["response"]) for given, r in read if r.get("response") and not r.get("error")]
             self._examples[key.tool] = good[:MAX_EXAMPLES]
         return await self._simulator.reply(binding, key.arguments, self._examples.get(key.tool, ()), key.call)
+
+    def redacted(self, reply: Observation) -> Observation:
+        return replace(reply, text=redact(reply.text, self._secrets))
 
     async def keep(self, key: Key, reply: Observation, visit: tuple[str, int] | None = None) -> None:
         """A failure may pass, so it is kept only for the visit that met it."""

@@ -1,0 +1,103 @@
+"""`toolgrove tools import` and `toolgrove tools serve`."""
+
+import argparse
+import json
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from engine.cli.flags import add_settings, given_settings
+from engine.cli.output import printable
+from engine.runs.folder import Folder
+from engine.runs.options import LOCAL, REMOTE
+from engine.runs.settings import Settings, field_note, load_settings
+from engine.toolbench.importing import ADDED, import_replies
+from engine.tools.recording.store import Recording
+
+if TYPE_CHECKING:
+    from engine.runs.virtual import VirtualPlan
+
+_SERVE_SETTINGS = {
+    *("tool_root_dir", "toolbench_key", "tool_timeout", "max_reply_bytes"),
+    *("backbone_model", "format", "prompt_pack", "seed", "local", "ray_address", "num_replicas"),
+    *(name for name in Settings.model_fields if field_note(name, "group") in (LOCAL, REMOTE)),
+}
+_RECORDING = "the recording's folder: a path, or a URI such as s3://…"
+
+
+def add_commands(commands: Any) -> None:
+    about = "fill a recording from StableToolBench's cache folder, or from answer files"
+    parser = commands.add_parser("import", help=about, description=f"F{about[1:]}.")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a cache folder, an answer file or a folder of them")
+    parser.add_argument("--output", required=True, metavar="RECORDING", help=_RECORDING)
+    parser.add_argument("--json", action="store_true", help="print the counts as JSON on stdout")
+    parser.set_defaults(run=_import)
+
+    about = "serve a recording as StableToolBench's POST /virtual"
+    parser = commands.add_parser("serve", help=about, description=f"S{about[1:]}.", usage="%(prog)s RECORDING [FLAG ...]")
+    parser.add_argument("recording", metavar="RECORDING", help=_RECORDING)
+    parser.add_argument("--host", default="127.0.0.1", help="there is no login, so widen it with care (%(default)s)")
+    parser.add_argument("--port", type=int, default=8080, help="(default: %(default)s)")
+    parser.add_argument("--upstream", metavar="URL", help="a real tool service, asked for what is not recorded")
+    parser.add_argument("--simulate", dest="simulates", action="store_true", help="a model writes what is still missing")
+    parser.add_argument("--queries", nargs="+", action="extend", metavar="FILE", help="query files with the APIs' docs")
+    parser.add_argument("--no_save", "--no-save", action="store_true", help="leave the recording as it is")
+    add_settings(parser, [name for name in Settings.model_fields if name in _SERVE_SETTINGS])
+    parser.set_defaults(run=_serve)
+
+
+def _import(arguments: argparse.Namespace) -> int:
+    recording = Recording(Folder(arguments.output))
+    counts = {ADDED: 0, **import_replies(arguments.paths, recording)}
+    print(printable(f"{recording.name}: " + ", ".join(f"{n} {what}" for what, n in counts.items())), file=sys.stderr)
+    if arguments.json:
+        print(json.dumps(counts))
+    return 0
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from engine.runs.virtual import plan_virtual
+
+    settings = load_settings(given_settings(arguments), arguments.config)
+    virtual = plan_virtual(
+        settings,
+        arguments.recording,
+        arguments.queries or [],
+        simulates=arguments.simulates,
+        upstream=arguments.upstream,
+        saves=not arguments.no_save,
+    )
+    with suppress(KeyboardInterrupt):
+        (_serve_here if settings.local else _serve_on_ray)(virtual, arguments.host, arguments.port)
+    return 0
+
+
+def _serve_on_ray(virtual: "VirtualPlan", host: str, port: int) -> None:
+    from engine.distributed.virtual import served
+
+    with served(virtual, host, port) as url:
+        _announce(url)
+        while True:
+            time.sleep(3600)
+
+
+def _serve_here(virtual: "VirtualPlan", host: str, port: int) -> None:
+    import uvicorn
+
+    from engine.runs.assembly import build_model
+    from engine.runs.virtual import listen
+
+    listener, url = listen(host, port)
+    with listener:
+        service = virtual.build(build_model(virtual.plan) if virtual.simulates else None)
+        server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=2))
+        _announce(url)
+        server.run([listener])
+
+
+def _announce(url: str) -> None:
+    """From here on, being told to stop is the normal way to end."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(f"Serving {url}", file=sys.stderr, flush=True)
