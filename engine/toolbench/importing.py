@@ -23,7 +23,7 @@ ADDED, KNOWN, PASSING, UNREADABLE, OTHER = (
     "already there",
     "failures left out",
     "calls with unreadable arguments left out",
-    "other JSON files passed over",
+    "empty or other JSON files passed over",
 )
 _WRITERS = 16
 _LASTING = (Code.OK, Code.TOOL_ERROR)
@@ -69,11 +69,11 @@ def _replies_under(location: str) -> Iterator[Found]:
         suffix = f"_for_{path.parent.parent.name}"
         if content and "answer_generation" in content:
             yield from _answer(content, path)
-        elif path.parent.name.endswith(suffix):
-            if records and content is None:
+        elif records and path.parent.name.endswith(suffix):
+            if content is None:
                 raise InputError(f"{path}: expected one object, of arguments and their replies")
             address = (path.parent.parent.name, path.parent.name.removesuffix(suffix), path.stem)
-            yield from (_cached(address, text, reply, path) for text, reply in (content or {}).items())
+            yield from (_cached(address, text, reply, path) for text, reply in content.items())
         else:
             yield OTHER
             continue

@@ -96,6 +96,9 @@ class Converter:
 
         result = place(root, 0)
         result |= {"type": "object", "properties": result.get("properties", {}), "required": result.get("required", [])}
+        if result.keys() & {"allOf", "anyOf"}:
+            # The branches may name parameters that `properties` does not.
+            result.setdefault("additionalProperties", True)
         definitions = {named[reference]: place(self._target(reference), 0) for reference in shared}
         return result | ({"$defs": definitions} if definitions else {})
 
@@ -140,7 +143,8 @@ def _constraints(schema: Schema) -> Schema:
     """The keywords that hold no schema, with OpenAPI 3.0's spellings translated."""
     result: Schema = {}
     declared = schema.get("type")
-    if kinds := [kind for kind in _TYPES if kind in (declared if isinstance(declared, list) else [declared])]:
+    named = [str(kind).lower() for kind in (declared if isinstance(declared, list) else [declared])]
+    if kinds := [kind for kind in _TYPES if kind in named]:
         kinds += ["null"] if schema.get("nullable") is True and "null" not in kinds else []
         result["type"] = kinds[0] if len(kinds) == 1 else kinds
     if isinstance(schema.get("$ref"), str):

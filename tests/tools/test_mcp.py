@@ -11,7 +11,9 @@ from mcp.server import Server
 from starlette.responses import Response
 
 from engine.core.errors import InputError, Outage
-from engine.core.tools import Code, Effect, Unsent
+from engine.core.tools import Code, Effect, ToolSpec, Unsent
+from engine.search.validation import check_arguments
+from engine.tools.foreign_schemas import Converter, References
 from engine.tools.mcp import connection, source
 from engine.tools.mcp.listing import list_mcp
 from tests.support import harbour
@@ -165,3 +167,14 @@ def test_a_server_that_does_not_start(code, message, monkeypatch):
 def test_a_bad_config(tmp_path, config, message):
     with pytest.raises(InputError, match=message):
         list_mcp([write_json(tmp_path / "mcp.json", config)])
+
+
+def test_a_schema_in_an_older_draft_with_parameters_in_its_branches():
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "allOf": [{"properties": {"pair": {"$ref": "#/definitions/Pair"}}, "required": ["pair"]}],
+        "definitions": {"Pair": {"type": "array", "items": [{"type": "string"}, {"type": "number"}]}},
+    }
+    tool = ToolSpec("t", "", Converter(References(schema)).parameters(schema))
+    assert check_arguments(tool, {"pair": ["a", 1]})[1] == ""
+    assert "is not of type 'array'" in check_arguments(tool, {"pair": 1})[1]

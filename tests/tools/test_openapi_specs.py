@@ -30,7 +30,7 @@ paths:
         - {<<: *flag, name: origin, required: true}
       requestBody: {$ref: "parts/ship.yaml#/Body"}
       responses: {200: {description: Done}}
-    get: {}
+    get: {operationId: 查询}
 """
 PART = """\
 Body:

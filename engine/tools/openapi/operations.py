@@ -90,11 +90,12 @@ class Operation:
 
     @property
     def title(self) -> str:
-        return str(self.definition.get("operationId") or f"{self.method.lower()} {self.path}")
+        given = str(self.definition.get("operationId") or "")
+        return given if re.search("[A-Za-z]", given) else f"{self.method.lower()} {self.path}"
 
     @property
     def labels(self) -> tuple[str, str]:
-        return self.title, f"{self.method} {self.path}"
+        return str(self.definition.get("operationId") or self.title), f"{self.method} {self.path}"
 
     @property
     def description(self) -> str:
