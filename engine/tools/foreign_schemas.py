@@ -6,7 +6,7 @@ allow more, and the server checks its input again.
 
 import re
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +19,8 @@ from engine.tools.listing import MAX_DESCRIPTION, Names
 Schema = dict[str, Any]
 
 MAX_DEPTH = 64
+#: Of one tool, nearest first. In some specs every schema leads to every other, and no prompt would hold them all.
+MAX_REFERENCES = 64
 _INLINE_DEPTH = 16
 _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -74,10 +76,10 @@ class Converter:
         """A tool's parameters. What is referred to once is written in place; the rest, cycles too, is in `$defs`."""
         root = self._clean(self._references.follow(schema), 0)
         uses: Counter[str] = Counter()
-        pending = [root]
+        pending = deque([root])
         while pending:
-            pending += _children(node := pending.pop())
-            if (reference := node.get("$ref")) is not None:
+            pending += _children(node := pending.popleft())
+            if (reference := node.get("$ref")) is not None and (reference in uses or len(uses) < MAX_REFERENCES):
                 uses[reference] += 1
                 pending += [self._target(reference)] if uses[reference] == 1 else []
 
@@ -85,7 +87,7 @@ class Converter:
 
         def place(node: Schema, depth: int) -> Schema:
             node = _mapped(node, lambda child: place(child, depth + 1))
-            if (reference := node.pop("$ref", None)) is None:
+            if (reference := node.pop("$ref", None)) not in uses:
                 return node
             if uses[reference] == 1 and depth < _INLINE_DEPTH:
                 return place(self._target(reference), depth + 1) | node

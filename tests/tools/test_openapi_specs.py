@@ -166,3 +166,13 @@ def test_an_exploded_object_cannot_replace_a_configured_value():
     route = Route("GET", SERVER, "/", {"v": Slot("query", "v")})
     request = build_request(route, {"v": {"key": "theirs", "q": 1}}, headers={}, query={"key": "ours"}, slashes=False)
     assert request.url.query == b"q=1&key=ours"
+
+
+def test_a_tool_keeps_only_the_nearest_schemas(tmp_path):
+    def linked(i):
+        return {"type": "object", "properties": {"a": ref(f"S{2 * i % 999}"), "b": ref(f"S{(2 * i + 1) % 999}")}}
+
+    spec = spec_with(ref("S1"), {f"S{i}": linked(i) for i in range(999)})
+    parameters = specs(list_openapi([write_json(tmp_path / "s.json", spec)]))["x"].parameters
+    assert json.dumps(parameters).count('"object"') == 1 + 64
+    assert not Draft202012Validator(parameters).is_valid({"b": {"b": {"b": 1}}})
