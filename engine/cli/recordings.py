@@ -36,12 +36,16 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_import)
 
     about = "serve a recording as StableToolBench's POST /virtual"
-    parser = commands.add_parser("serve", help=about, description=f"S{about[1:]}.", usage="%(prog)s RECORDING [FLAG ...]")
+    parser = commands.add_parser(
+        "serve", help=about, description=f"S{about[1:]}.", usage="%(prog)s RECORDING [FLAG ...]"
+    )
     parser.add_argument("recording", metavar="RECORDING", help=_RECORDING)
     parser.add_argument("--host", default="127.0.0.1", help="there is no login, so widen it with care (%(default)s)")
     parser.add_argument("--port", type=int, default=8080, help="(default: %(default)s)")
     parser.add_argument("--upstream", metavar="URL", help="a real tool service, asked for what is not recorded")
-    parser.add_argument("--simulate", dest="simulates", action="store_true", help="a model writes what is still missing")
+    parser.add_argument(
+        "--simulate", dest="simulates", action="store_true", help="a model writes what is still missing"
+    )
     parser.add_argument("--queries", nargs="+", action="extend", metavar="FILE", help="query files with the APIs' docs")
     parser.add_argument("--no_save", "--no-save", action="store_true", help="leave the recording as it is")
     add_settings(parser, [name for name in Settings.model_fields if name in _SERVE_SETTINGS])

@@ -10,6 +10,7 @@ from typing import Any
 
 from engine.cli.flags import add_settings, given_settings
 from engine.cli.output import label, printable
+from engine.cli.recordings import add_commands
 from engine.core.errors import InputError
 from engine.core.loops import run_to_end
 from engine.core.messages import Call
@@ -48,6 +49,7 @@ def register(commands: Any) -> None:
     call.add_argument("arguments", metavar="ARGUMENTS", nargs="?", default="{}", help="a JSON object")
     check = add("check", "look for what would go wrong in a run", _check)
     check.add_argument("--probe", action="store_true", help="also call each read whose docs give example values")
+    add_commands(actions)
 
 
 def _load(arguments: argparse.Namespace) -> tuple[Plan, list[Binding]]:

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import pydantic_core
 from pydantic import BaseModel, Field, ValidationError
 from starlette.applications import Starlette
-from starlette.routing import Route
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
 from engine.core.messages import Call

@@ -16,7 +16,7 @@ from tests.support.scripted import answer, call, reply
 class Both:
     async def complete(self, request):
         if request.tools[0].name == "respond":
-            return reply(call("respond", response={"high": "simulated"}))
+            return reply(call("respond", response={"high": "invented"}))
         if len(request.messages) == 2:
             return reply(call("high_for_tides", port=request.messages[1].content))
         return answer(request.messages[-1].content)
@@ -48,6 +48,7 @@ def test_a_run_gets_imported_and_simulated_replies(tmp_path, cli, where):
             server.terminate()
         assert server.wait(60) == 0
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert "cached" in (tmp_path / "run/0_CoT@1.json").read_text()
-    assert "simulated" in (tmp_path / "run/1_CoT@1.json").read_text()
+    nodes = [json.loads((tmp_path / f"run/{n}_CoT@1.json").read_text())["trys"][0]["chain"][1] for n in (0, 1)]
+    seen = [(json.loads(node["observation"])["response"], node.get("simulated", False)) for node in nodes]
+    assert seen == [("cached", False), ({"high": "invented"}, True)]
     assert len(list(tmp_path.glob("recording/simulated/*/*.json"))) == 1

@@ -20,7 +20,12 @@ from tests.support.listed import write_json
 from tests.support.scripted import Script, call, reply
 from tests.support.servers import in_turn
 
-API = {"category_name": "Sea Travel", "tool_name": "Tides", "api_name": "High", "required_parameters": [{"name": "port"}]}
+API = {
+    "category_name": "Sea Travel",
+    "tool_name": "Tides",
+    "api_name": "High",
+    "required_parameters": [{"name": "port"}],
+}
 ADDRESS = ("Sea_Travel", "tides", "high")
 RECORDED = {"error": "", "response": "recorded"}
 

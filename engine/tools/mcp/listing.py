@@ -3,12 +3,12 @@
 import asyncio
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from mcp import Client, MCPError, types
 
 from engine.core.errors import InputError, one_line
+from engine.core.loops import run_to_end
 from engine.core.task import Binding
 from engine.core.tools import Effect, ToolSpec
 from engine.tools.foreign_schemas import Converter, References
@@ -25,9 +25,7 @@ def list_mcp(references: Sequence[str], taken: Iterable[str] = ()) -> Listing:
     configured = [found for reference in references for found in read_servers(reference)]
     for _, server in configured:
         server.cwd = os.path.abspath(server.cwd or ".")
-    # On a thread of its own, since a notebook already runs an event loop.
-    with ThreadPoolExecutor(1) as pool:
-        answers = pool.submit(asyncio.run, _ask_all(configured)).result()
+    answers = run_to_end(_ask_all(configured))
 
     names, titles = Names(taken), Names()
     bindings, servers = [], {}
