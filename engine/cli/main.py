@@ -12,7 +12,10 @@ from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.version import __version__
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-COMMANDS = ("infer", "demo", "format", "tools", "retriever", "evaluate", "generate", "preprocess", "train", "serve", "view")
+COMMANDS = (
+    *("infer", "demo", "format", "tools", "retriever", "evaluate"),
+    *("generate", "preprocess", "train", "tune", "serve", "view", "doctor"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
