@@ -1,0 +1,112 @@
+"""`toolgrove evaluate calls`: the call accuracy of several models, side by side."""
+
+import argparse
+import asyncio
+import datetime
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any, get_args
+
+from rich.console import Console
+from rich.table import Table
+
+from engine.cli.flags import add_settings, given_settings
+from engine.cli.output import label, printable
+from engine.core.errors import InputError
+from engine.evaluation.calls.cases import BUNDLED_CASES, BUNDLED_FUNCTIONS, KINDS, TODAY, read_cases, read_functions
+from engine.evaluation.calls.contenders import contenders
+from engine.evaluation.calls.files import write_results
+from engine.evaluation.calls.running import evaluate_calls
+from engine.runs.folder import Folder
+from engine.runs.settings import LOCAL, MODEL, REMOTE, FormatName, Settings, field_note, load_settings
+
+_SETTINGS = [
+    *(n for n in Settings.model_fields if field_note(n, "group") in (MODEL, LOCAL, REMOTE) and n != "today"),
+    "limit",
+    "seed",
+    "max_parallel_calls",
+    "num_thread",
+]
+
+
+def register(steps: Any) -> None:
+    about = "check which calls models make for single questions, side by side"
+    parser = steps.add_parser("calls", help=about, description=about.capitalize() + ".", usage="%(prog)s [FLAG ...]")
+    add = parser.add_argument
+    add("--cases", metavar="FILE", help="{question, tool_calls} as JSON or JSON Lines (default: the bundled suite)")
+    add("--functions", metavar="FILE", help="the function schemas for your cases")
+    add("--today", dest="day", type=date, metavar="DATE", help=f"the date that models are told (default: {TODAY})")
+    add("--models", metavar="FILE", help="a YAML file of names, each with a model's settings; flags are their defaults")
+    add("--formats", nargs="+", choices=get_args(FormatName), default=(), help="run each model in each of these")
+    add("--judge", metavar="FILE", help="a YAML file with the settings of a model that judges inexact arguments")
+    add("--output", metavar="FOLDER", help="write every reply to calls.json, calls.csv and calls.parquet")
+    add("--json", action="store_true", help="print only the summary, as JSON")
+    add_settings(parser, _SETTINGS)
+    parser.set_defaults(run=run)
+
+
+def date(text: str) -> datetime.date:
+    return datetime.date.fromisoformat(text)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = given_settings(arguments)
+    shared = load_settings(given, arguments.config)
+    today = arguments.day or shared.today or TODAY
+    if not arguments.cases and (arguments.functions or today != TODAY):
+        raise InputError(f"--functions and --today need --cases: the bundled cases have their own, and {TODAY}")
+    functions = arguments.functions if arguments.cases else BUNDLED_FUNCTIONS
+    cases = read_cases(arguments.cases or BUNDLED_CASES, read_functions(functions) if functions else ())
+    cases = cases[: shared.limit]
+    models = contenders(given, arguments.config, arguments.models, arguments.formats)
+    judge = load_settings({}, arguments.judge) if arguments.judge else None
+    folder = Folder(arguments.output) if arguments.output else None
+    if folder:
+        folder.create()
+
+    def announce(name: str) -> None:
+        print(printable(f"Asking {name}"), file=sys.stderr)
+
+    with redirect_stdout(sys.stderr):
+        results = asyncio.run(evaluate_calls(cases, models, today, judge, announce))
+    summary = results.summary()
+    if arguments.json:
+        print(json.dumps(summary))
+    else:
+        Console().print(_table(summary["rows"]))
+    for row in summary["rows"]:
+        for cause, count in row["errors"].items():
+            print(printable(f"{row['name']}: {count} undecided: {cause}"), file=sys.stderr)
+    if folder:
+        write_results(folder, results)
+        print(printable(f"Results: {folder.name}"), file=sys.stderr)
+    return 0 if results.ok else 1
+
+
+def _table(rows: list[dict[str, Any]]) -> Table:
+    """A column for each model, which keeps a long list of outcomes readable."""
+    table = Table("")
+    for row in rows:
+        table.add_column(label(row["name"]), justify="right", overflow="fold")
+    table.add_row("Accuracy, % (95% interval)", *map(_accuracy, rows), style="bold")
+    if len(rows) > 1:
+        table.add_row("Points over the first", *map(_difference, rows))
+    table.add_section()
+    for kind in filter(rows[0]["kinds"].get, KINDS):
+        title = "No call is right" if kind == "none" else f"{kind.capitalize()} calls"
+        table.add_row(title, *("{right} of {cases}".format_map(row["kinds"][kind]) for row in rows))
+    table.add_section()
+    for outcome in dict.fromkeys(outcome for row in rows for outcome in row["outcomes"]):
+        table.add_row(outcome.replace("_", " "), *(str(row["outcomes"].get(outcome, 0)) for row in rows))
+    return table
+
+
+def _accuracy(row: dict[str, Any]) -> str:
+    if row["accuracy"] is None:
+        return "-"
+    return ("≥ " if row["undecided"] else "") + "{value:.1f} ({low:.0f} to {high:.0f})".format_map(row["accuracy"])
+
+
+def _difference(row: dict[str, Any]) -> str:
+    return f"{row['difference']['value']:+.1f} (p = {row['p_value']:.2g})" if row["difference"] else "-"
