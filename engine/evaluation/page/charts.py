@@ -50,7 +50,7 @@ def percent(place: float) -> str:
 def subset_bars(runs: Sequence[Run], names: Sequence[str], metric: Metric) -> dict[str, list[Bar]]:
     panels = {
         name: [
-            Bar(run, run.row.name, rate, metric.text(run.row.subsets[name]), interval(rate))
+            Bar(run, run.row.name, rate, metric.text(run, name), interval(rate))
             for run in runs
             if (rate := metric.of(run.row.subsets.get(name)))
         ]
@@ -113,7 +113,7 @@ def scatter(runs: Sequence[Run]) -> Scatter | None:
         [(across(tick), _short(tick)) for tick in ticks],
         logarithmic,
         [
-            (across(tokens), Bar(run, run.row.name, rate, PASS_RATE.text(run.row.overall), amount(tokens)))
+            (across(tokens), Bar(run, run.row.name, rate, PASS_RATE.text(run), amount(tokens)))
             for run, tokens, rate in points
         ],
     )

@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 
 def render(results: Results) -> str:
     style, script = _joined("page.css", "tree.css"), _joined("tree.js", "controls.js", "attempts.js")
-    runs = ranked(results.rows)
+    runs = ranked(results)
     by_subset = metrics(score for row in results.rows for score in row.subsets.values())
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from engine.evaluation.results import Rate, Row, Score
+from engine.evaluation.results import Rate, Results, Row, Score
 
 #: The style sheet has so many. A run's number tells it apart when they repeat, or cannot be seen.
 COLOURS = 10
@@ -12,12 +12,18 @@ _TITLES = {"sopr": "SoPR", "sowr": "SoWR", "fac": "FAC", "tooleval_pass_rate": "
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """`undecided_pairs` makes its win rate a floor, as undecided attempts do its pass rate."""
+
     number: int
     row: Row
+    undecided_pairs: bool = False
 
     @property
     def colour(self) -> str:
         return f"c{(self.number - 1) % COLOURS}"
+
+    def score(self, subset: str | None = None) -> Score | None:
+        return self.row.overall if subset is None else self.row.subsets.get(subset)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +39,11 @@ class Metric:
             return None
         return {"pass_rate": score.pass_rate, "win_rate": score.win_rate, **score.rates}.get(self.key)
 
-    def text(self, score: Score | None) -> str:
+    def text(self, run: Run, subset: str | None = None) -> str:
+        score = run.score(subset)
         if score is None or (rate := self.of(score)) is None:
             return UNKNOWN
-        floor = self.key == "pass_rate" and score.tally.undecided
+        floor = {"pass_rate": score.tally.undecided, "win_rate": run.undecided_pairs}.get(self.key)
         return f"{'≥ ' if floor else ''}{rate.value:.1f}"
 
 
@@ -44,13 +51,15 @@ PASS_RATE, WIN_RATE = Metric("pass_rate"), Metric("win_rate")
 UNKNOWN = "\N{EN DASH}"
 
 
-def ranked(rows: Iterable[Row]) -> list[Run]:
+def ranked(results: Results) -> list[Run]:
     """By pass rate and then by win rate, with unknown ones last."""
 
     def standing(row: Row) -> list[float]:
         return [-rate.value if rate else 1 for rate in (row.overall.pass_rate, row.overall.win_rate)]
 
-    return [Run(number, row) for number, row in enumerate(sorted(rows, key=standing), 1)]
+    undecided = {comparison.run for comparison in results.comparisons if comparison.undecided}
+    rows = sorted(results.rows, key=standing)
+    return [Run(number, row, row.name in undecided) for number, row in enumerate(rows, 1)]
 
 
 def metrics(scores: Iterable[Score]) -> list[Metric]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from engine.evaluation.page.figures import PASS_RATE, UNKNOWN, WIN_RATE, Metric, Run, amount, interval, metrics, words
-from engine.evaluation.results import Comparison, Rate, Row, Score
+from engine.evaluation.results import Comparison, Rate, Row
 
 T = TypeVar("T")
 
@@ -56,18 +56,15 @@ def leaderboard(runs: Sequence[Run], reference: str | None) -> Table:
         return " · ".join(text for text, applies in remarks.items() if applies)
 
     rates = {m: partial(_rate, m, drawn=m in (PASS_RATE, WIN_RATE)) for m in metrics(overall)}
-    columns: list[tuple[str, Callable[[Score], Cell]]] = [(f"{m.title}, %", cell) for m, cell in rates.items()]
+    columns: list[tuple[str, Callable[[Run], Cell]]] = [(f"{m.title}, %", cell) for m, cell in rates.items()]
     columns.insert(sum(metric in rates for metric in (PASS_RATE, WIN_RATE)), ("Solved", _solved))
     columns += [(words(key), partial(_mean, key)) for key in dict.fromkeys(k for s in overall for k in s.means)]
-    return _table(((run, remark(run.row), run.row.overall) for run in runs), columns)
+    return _table(((run, remark(run.row), run) for run in runs), columns)
 
 
 def subsets(runs: Sequence[Run], names: Sequence[str], metric: Metric) -> Table:
-    def cell(name: str, row: Row) -> Cell:
-        return _rate(metric, row.subsets.get(name))
-
-    lines = ((run, "", run.row) for run in runs if any(map(metric.of, run.row.subsets.values())))
-    return _table(lines, [(name, partial(cell, name)) for name in names])
+    lines = ((run, "", run) for run in runs if any(map(metric.of, run.row.subsets.values())))
+    return _table(lines, [(name, partial(_rate, metric, subset=name)) for name in names])
 
 
 def spending(runs: Sequence[Run]) -> Table:
@@ -115,20 +112,20 @@ def _table(lines: Iterable[tuple[Run, str, T]], columns: Sequence[tuple[str, Cal
     return Table([columns[i][0] for i in kept], [(run, text, [cells[i] for i in kept]) for run, text, cells in filled])
 
 
-def _rate(metric: Metric, score: Score | None, *, drawn: bool = False) -> Cell:
-    rate = metric.of(score)
-    return Cell(metric.text(score), rate.value, interval(rate), rate if drawn else None) if rate else Cell()
+def _rate(metric: Metric, run: Run, *, subset: str | None = None, drawn: bool = False) -> Cell:
+    rate = metric.of(run.score(subset))
+    return Cell(metric.text(run, subset), rate.value, interval(rate), rate if drawn else None) if rate else Cell()
 
 
-def _solved(score: Score) -> Cell:
-    tally = score.tally
+def _solved(run: Run) -> Cell:
+    tally = run.row.overall.tally
     apart = {"unsure": tally.unsure, "missing": tally.missing, "failed": tally.failed, "unjudged": tally.judge_errors}
     note = ", ".join(f"{count:,} {name}" for name, count in apart.items() if count)
     return Cell(f"{tally.solved:,} of {tally.total:,}", tally.solved, note) if tally.total else Cell()
 
 
-def _mean(key: str, score: Score) -> Cell:
-    return _amount(score.means.get(key))
+def _mean(key: str, run: Run) -> Cell:
+    return _amount(run.row.overall.means.get(key))
 
 
 def _amount(value: float | None) -> Cell:

@@ -6,7 +6,7 @@
 
 const ANSWER = 3;
 const GAVE_UP = 4;
-const CODES = new Map([
+export const CODES = new Map([
   [-1, "no reply"], [1, "unknown tool"], [2, "bad input"], [ANSWER, "answer"], [GAVE_UP, "gave up"], [5, "timeout"],
   [6, "not working"], [7, "unauthorised"], [8, "not subscribed"], [9, "too many requests"], [10, "rate limit"],
   [11, "tool error"], [12, "bad reply"],
@@ -19,10 +19,10 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-// With `open`, the branches that were left start unfolded.
+// With `open`, the branches that were left start unfolded. Each step's element has its index as `data-step`.
 export function treeView(steps, { open = false } = {}) {
   const root = { children: [], size: 0 };
-  const nodes = steps.map((step) => ({ step, children: [], size: 1 }));
+  const nodes = steps.map((step, index) => ({ step, index, children: [], size: 1 }));
   const parentOf = (node) => nodes[node.step.parent] ?? root;
   for (const node of nodes) parentOf(node).children.push(node);
   for (const node of nodes.toReversed()) parentOf(node).size += node.size;
@@ -39,7 +39,9 @@ function line(siblings, open) {
     for (const [index, node] of siblings.entries()) {
       if (node !== next) list.append(branch(node, `Branch ${index + 1} of ${siblings.length}`, open));
     }
-    list.append(stepView(next.step));
+    const item = stepView(next.step);
+    item.dataset.step = next.index;
+    list.append(item);
   }
   return list;
 }
