@@ -14,7 +14,7 @@ from engine.tasks.registry import load_suite
 from engine.tasks.scoring import Score, read_state, score
 from engine.tasks.suite import Case, Split, Suite
 from engine.tools.adapters import tool_from_object
-from engine.tools.function import invoke
+from engine.tools.invoking import invoke
 from engine.tools.tool import Action, Observation, Tool, all_actions, close_tool
 
 #: Takes a case's tools, and gives a function from the question to the answer. Either may be `async`.
