@@ -14,15 +14,26 @@ from rich.table import Table
 from engine.cli.flags import add_settings, given_settings
 from engine.cli.output import label, printable
 from engine.core.errors import InputError
-from engine.evaluation.calls.cases import BUNDLED_CASES, BUNDLED_FUNCTIONS, KINDS, TODAY, read_cases, read_functions
+from engine.evaluation.calls.cases import (
+    BUNDLED_CASES,
+    BUNDLED_FUNCTIONS,
+    KINDS,
+    TODAY,
+    CallCase,
+    read_cases,
+    read_functions,
+)
 from engine.evaluation.calls.contenders import contenders
 from engine.evaluation.calls.files import write_results
 from engine.evaluation.calls.running import evaluate_calls
+from engine.runs.catalog import list_tools
 from engine.runs.folder import Folder
-from engine.runs.settings import LOCAL, MODEL, REMOTE, FormatName, Settings, field_note, load_settings
+from engine.runs.options import LOCAL, MODEL, REMOTE
+from engine.runs.settings import FormatName, Settings, field_note, load_settings
 
 _SETTINGS = [
     *(n for n in Settings.model_fields if field_note(n, "group") in (MODEL, LOCAL, REMOTE) and n != "today"),
+    "tools",
     "limit",
     "seed",
     "max_parallel_calls",
@@ -54,11 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
     given = given_settings(arguments)
     shared = load_settings(given, arguments.config)
     today = arguments.day or shared.today or TODAY
-    if not arguments.cases and (arguments.functions or today != TODAY):
-        raise InputError(f"--functions and --today need --cases: the bundled cases have their own, and {TODAY}")
-    functions = arguments.functions if arguments.cases else BUNDLED_FUNCTIONS
-    cases = read_cases(arguments.cases or BUNDLED_CASES, read_functions(functions) if functions else ())
-    cases = cases[: shared.limit]
+    with redirect_stdout(sys.stderr):
+        cases = _cases(arguments, shared, today)[: shared.limit]
     models = contenders(given, arguments.config, arguments.models, arguments.formats)
     judge = load_settings({}, arguments.judge) if arguments.judge else None
     folder = Folder(arguments.output) if arguments.output else None
@@ -82,6 +90,18 @@ def run(arguments: argparse.Namespace) -> int:
         write_results(folder, results)
         print(printable(f"Results: {folder.name}"), file=sys.stderr)
     return 0 if results.ok else 1
+
+
+def _cases(arguments: argparse.Namespace, settings: Settings, today: datetime.date) -> list[CallCase]:
+    if not arguments.cases:
+        if arguments.functions or settings.tools or today != TODAY:
+            raise InputError("--functions, --tools and --today need --cases: the bundled cases have their own")
+        return read_cases(BUNDLED_CASES, read_functions(BUNDLED_FUNCTIONS))
+    if arguments.functions and settings.tools:
+        raise InputError("give --functions or --tools, not both")
+    if arguments.functions:
+        return read_cases(arguments.cases, read_functions(arguments.functions))
+    return read_cases(arguments.cases, [binding.spec for binding in list_tools(settings)[1]])
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:

@@ -119,6 +119,14 @@ def test_cases_of_the_users_have_their_own_day(run, serve, tmp_path):
     assert "Thursday, 2024-02-29" in server.bodies[0]["messages"][0]["content"]
 
 
+def test_python_tools_can_give_the_functions(run, serve, tmp_path):
+    server = serve(lambda body: chat_reply(tool_calls=[tool_call("depth", {"metres": 3, "exact": False})]))
+    case = {"question": "How deep?", "tool_calls": [{"name": "depth", "arguments": {"metres": 3.0}}]}
+    (tmp_path / "cases.jsonl").write_text(json.dumps(case))
+    flags = ["--cases", tmp_path / "cases.jsonl", "--tools", "tests.support.scripted", "--json"]
+    assert json.loads(run({"a": chat(server)}, *flags)[1])["rows"][0]["outcomes"] == {"exact": 1}
+
+
 @pytest.mark.parametrize(
     ("entry", "flags", "cause"),
     [

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from engine.core.messages import Call
-
 from engine.evaluation.calls.cases import KINDS, CallCase
 from engine.evaluation.calls.matching import RIGHT, UNDECIDED, Outcome
 from engine.evaluation.stats import difference, paired_p_value, rate
