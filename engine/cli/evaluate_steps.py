@@ -103,7 +103,7 @@ def _win_rate(arguments: argparse.Namespace) -> int:
 def _score(arguments: argparse.Namespace) -> int:
     scores = rescore(arguments.file, arguments.test_ids)
     for warning in scores["warnings"]:
-        print(f"Warning: {warning}", file=sys.stderr)
+        print(printable(f"Warning: {warning}"), file=sys.stderr)
     if arguments.json:
         print(json.dumps(scores))
         return 0

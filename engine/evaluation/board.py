@@ -182,5 +182,5 @@ def imported_row(standing: Standing) -> Row:
         return Score(win_rate=Rate(value, *reach))
 
     scores = {subset: score(*rate) for subset, rate in standing.rates.items()}
-    overall = scores.pop(OVERALL, None) or score(fmean(value for value, _ in standing.rates.values()), None)
+    overall = scores.pop(OVERALL, Score())
     return Row(name=standing.method, judge=UNRECORDED, overall=overall, subsets=scores, imported=True)

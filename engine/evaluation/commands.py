@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from engine.core.errors import InputError
@@ -39,7 +40,8 @@ def report(runs: Sequence[str | os.PathLike[str]], settings: EvaluationSettings,
 
 def convert(answer_dir: str, method: str, output: str) -> int:
     """Returns the number of answers written."""
-    answers = {key: attempt.answer for key, attempt in read_answers(answer_dir, method).items() if attempt.answer}
+    attempts = read_answers(answer_dir, method)
+    answers = {key: replace(attempt.answer, method=method) for key, attempt in attempts.items() if attempt.answer}
     try:
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         Path(output).write_text(json.dumps({key: answer.as_json() for key, answer in answers.items()}))

@@ -16,7 +16,7 @@ from engine.toolbench.subsets import SUBSETS, id_order
 
 WHOLE = "all"
 PLANNED = "queries.json"
-_ANSWER_FILE = re.compile(r"([^_.][^_]*)_(.*(?:CoT|DFS).*)\.json")
+_ANSWER_FILE = re.compile(r"([^_.][^_]*)_(.+)\.json")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -146,7 +146,8 @@ def _upstream_files(source: _Source, wanted: str | None) -> tuple[str, dict[str,
     """The method, and its files by query id. `wanted` may be part of a method, but `CoT@1` is not `CoT@10`."""
     methods: dict[str, dict[str, str]] = {}
     for name in source.files:
-        if match := _ANSWER_FILE.fullmatch(name):
+        match = _ANSWER_FILE.fullmatch(name)
+        if match and any(word in match[2] for word in ("CoT", "DFS", wanted) if word):
             methods.setdefault(match[2], {})[match[1]] = name
     if not methods:
         return None

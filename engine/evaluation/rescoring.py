@@ -52,10 +52,13 @@ def rescore(path: str, test_ids: str | None = None) -> Json:
                 values.append(read(entry))
         return values if kept else []
 
+    warnings = [] if test_ids else ["Only the file's queries are counted. Pass --test_ids to count the rest."]
     if verdict_files.is_preference(first):
         with expecting(path, "a preference result"):
             names = verdict_files.contestants(path, first)
         ballots = each(lambda entry: verdict_files.read_ballot(entry, *names), "a preference result")
+        if "ref_model" not in first and not Path(path).stem.endswith("_".join(names)):
+            warnings.append(f"The file's name does not show the reference, so its first key, {names[0]}, is taken.")
         body = {"reference": names[0], "run": names[1], **_preferences(ballots, missing)}
     elif fac:
         votes = each(lambda entry: Votes(statuses=(verdict_files.read_fac(entry),)), "a FAC result")
@@ -66,7 +69,6 @@ def rescore(path: str, test_ids: str | None = None) -> Json:
         body = _passes(votes, missing) | _upstream_rates(votes, missing)
 
     judges = sorted({judge for entry in kept.values() if (judge := verdict_files.judge_of(entry))})
-    warnings = [] if test_ids else ["Only the file's queries are counted. Pass --test_ids to count the rest."]
     if extra := len(entries) - len(kept):
         warnings.append(f"{extra} of the file's queries are not in the test set, and are left out.")
     if len(judges) > 1:

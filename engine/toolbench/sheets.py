@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ MAX_CELL = 64 << 20
 _FORMULA = ("=", "+", "-", "@")
 _SEPARATORS = (",", "\t", ";")
 _TITLE_LINES = 20
+_WHOLE = re.compile(r"\A(\d+)\.0+\Z")
 
 
 def write_sheet(header: Sequence[str], rows: Iterable[Iterable[object]], separator: str = ",") -> bytes:
@@ -27,9 +29,10 @@ def write_sheet(header: Sequence[str], rows: Iterable[Iterable[object]], separat
 
 
 def read_sheet(path: str | Path, *keys: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each row that is not blank: its place, for messages, and its cells by column name in lower case.
+    """Yield each row that is not blank: its place, for messages, and its cells by column name in snake case.
 
     The header is the first line with a column named as one of `keys`, which also shows the separator.
+    A whole number loses the `.0` that a data frame gives it.
     """
     lines = io.StringIO(read_text(path)).readlines()
     start, separator, header = _header(path, lines, keys)
@@ -38,19 +41,23 @@ def read_sheet(path: str | Path, *keys: str) -> Iterator[tuple[str, dict[str, st
     try:
         for row in reader:
             place = f"{path}: line {start + reader.line_num}"
-            cells = [cell.strip() for cell in row]
+            cells = [_WHOLE.sub(r"\1", cell.strip()) for cell in row]
             if any(cells[len(header) :]):
                 raise InputError(f"{place}: it has {len(cells)} cells, and the header has {len(header)}")
-            if any(cells) and [cell.lower() for cell in cells] != header:
+            if any(cells) and list(map(_name, cells)) != header:
                 yield place, {name: cells[i] if i < len(cells) else "" for i, name in enumerate(header) if name}
     except csv.Error as error:
         raise InputError(f"{path}: line {start + reader.line_num}: not valid CSV: {error}") from None
 
 
+def _name(cell: str) -> str:
+    return "_".join(cell.replace('"', "").lower().split())
+
+
 def _header(path: str | Path, lines: list[str], keys: Sequence[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:_TITLE_LINES], 1):
         for separator in _SEPARATORS:
-            names = [name.strip().strip('"').strip().lower() for name in line.split(separator)]
+            names = list(map(_name, line.split(separator)))
             if len(names) > 1 and any(key.lower() in names for key in keys):
                 if twice := next((name for name in names if name and names.count(name) > 1), None):
                     raise InputError(f"{path}: line {number}: there are two columns named {twice}")

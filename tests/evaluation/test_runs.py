@@ -55,7 +55,7 @@ def test_a_judge_is_measured_against_exact_scores_and_does_not_replace_them(judg
 def test_agreement_with_labels(judged, tmp_path):
     runs = [save_run(tmp_path / name, ["Solved", "Unsolved", "Solved"]) for name in "ab"]
     labels = tmp_path / "labels.csv"
-    labels.write_text("query_id,label,run\n1,Solved,a\n2,FALSE,a\n3,unsolved,b\n")
+    labels.write_text("Query ID,label,run\n1.0,Solved,a\n2,FALSE,a\n3,unsolved,b\n")
     (agreement,) = judged(None, *runs, evaluator=first_word, labels=labels).agreements
     assert (agreement.answers, round(agreement.rate.value), agreement.kappa) == (3, 67, pytest.approx(0.4))
     with pytest.raises(engine.InputError, match="entry 1: there are 2 attempts at query 1; add run"):

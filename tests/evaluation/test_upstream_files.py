@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from engine import InputError
 from engine.toolbench.converted import convert, read_converted
 from engine.toolbench.leaderboard import read_leaderboard
 from tests.evaluation.scripted import TOOLS, asked, converted, echo, save, save_run, verdict
@@ -169,6 +170,9 @@ def test_leaderboard_as_a_spreadsheet_saves_it(tmp_path):
     path = tmp_path / "board.csv"
     path.write_bytes("\ufeffResults\r\n\r\nMethod;WinRate;g1_tool_WinRate;\r\n;;;\r\nA;0,5;25%;\r\n".encode())
     assert read_leaderboard(path)[0].rates == {"": (50, None), "G1_tool": (25, None)}
+    path.write_text("Method,Win Rate\nA,0.7\nB,0.6\nTotal,1.3\n")
+    with pytest.raises(InputError, match="line 4: winrate: expected a number from 0 to 1,"):
+        read_leaderboard(path)
 
 
 def test_upstreams_verdicts_are_not_overwritten(cli, serve, tmp_path):
