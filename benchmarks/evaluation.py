@@ -7,15 +7,18 @@ reading the answers, storing each verdict and writing the report. One at a time 
 carries none of that.
 """
 
+# ruff: noqa: E402
+import sys
+from pathlib import Path
+
+# In place of this file's folder, where engine.py would hide the package.
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.measuring import ROOT, report
 from tests.evaluation.scripted import save_run, verdict

@@ -10,11 +10,12 @@ _APART = {
     "judge_error": "judge error",
     "unsure": "judge unsure",
 }
-_BUDGETS = {
+_STOPS = {
     "tokens": "token budget spent",
     "model_calls": "model calls spent",
     "tool_calls": "tool calls spent",
     "seconds": "time spent",
+    "committed": "stuck after an irreversible call",
 }
 
 
@@ -26,7 +27,7 @@ def cause(graded: Graded) -> str | None:
         return "task unsolvable"
     if answer.text or attempt.stop == "answer":
         return "wrong final state" if attempt.checks.get("state") is False else "wrong answer"
-    if attempt.stop in _BUDGETS:
-        return _BUDGETS[attempt.stop]
+    if attempt.stop in _STOPS:
+        return _STOPS[attempt.stop]
     gave_up = answer.gave_up or any(step.chosen and step.code == Code.GAVE_UP for step in attempt.tree)
     return "gave up" if gave_up else "no final answer"

@@ -9,13 +9,12 @@ from typing import Any
 from engine.core.errors import InputError, one_line
 from engine.evaluation.attempts import MISSING, Attempt, from_answer_file, from_converted, with_record
 from engine.runs.folder import Folder
-from engine.runs.store import FORMAT_VERSION, MANIFEST, RECORDS
+from engine.runs.store import FORMAT_VERSION, MANIFEST, QUERIES, RECORDS
 from engine.toolbench.answers import answer_name
 from engine.toolbench.converted import expecting, read_converted
 from engine.toolbench.subsets import SUBSETS, id_order
 
 WHOLE = "all"
-PLANNED = "queries.json"
 _ANSWER_FILE = re.compile(r"([^_.][^_]*)_(.+)\.json")
 
 
@@ -114,12 +113,12 @@ def _run(source: _Source, wanted: str | None, *, alone: bool) -> Part | None:
             with expecting(f"{source.name}/{RECORDS}/{name}", "a record"):
                 key = name.removesuffix(".json")
                 attempts[key] = with_record(attempts.get(key, MISSING), source.load(f"{RECORDS}/{name}"))
-    if listed := bool(settings) and PLANNED in source.files:
-        with expecting(f"{source.name}/{PLANNED}", "a list of queries"):
-            attempts = dict.fromkeys(source.load(PLANNED)["query_ids"], MISSING) | attempts
+    if listed := bool(settings) and QUERIES in source.files:
+        with expecting(f"{source.name}/{QUERIES}", "a list of queries"):
+            attempts = dict.fromkeys(source.load(QUERIES)["query_ids"], MISSING) | attempts
     owner, subset = _names(Path(source.name), Path(source.name).name, alone)
     if settings.get("task"):
-        subset = re.sub(r"[^\w.-]+", "_", str(settings["task"]).rpartition("/")[2])
+        subset = re.sub(r"[^\w.-]+", "_", str(settings["task"]))
     return Part(
         place=source.name,
         owner=owner,

@@ -22,6 +22,7 @@ from engine.evaluation.votes import preference
 from engine.runs.folder import Folder
 from engine.runs.progress import progress
 from engine.runs.records import Record
+from engine.runs.store import refuse_if_temporary
 from engine.toolbench.leaderboard import read_leaderboard
 from engine.toolbench.verdict_files import JUDGE_ERROR
 
@@ -39,11 +40,7 @@ class Evaluation:
         self.folder = Folder(settings.output)
         self.reference = settings.reference or (next(iter(field.runs)) if len(field.runs) > 1 else None)
         self._prices = settings.prices()
-        if "/runtime_resources/working_dir_files/" in self.folder.name:
-            raise InputError(
-                f"{settings.output} is inside Ray's temporary copy of the working folder; "
-                "give an absolute path or a URI for the results"
-            )
+        refuse_if_temporary(f"the folder for the results, {settings.output},", self.folder)
         for flag, name in (("--reference", self.reference), *(("--price", n) for n in self._prices if n != JUDGE)):
             if name and name not in field.runs:
                 raise InputError(f"{flag}: no run is named {name}; the runs are {', '.join(field.runs)}")
@@ -70,7 +67,7 @@ class Evaluation:
 
     def run(self, host: Host) -> tuple[Grades, Results]:
         """The judge is started only if a verdict is not in the store."""
-        self.folder.create(VERDICTS)
+        self.folder.make(VERDICTS)
         grades, panel = run_to_end(self._grade(None))
         if self._plan and panel and panel.errors:
             with host(self._plan, self.settings) as judge:
@@ -131,6 +128,9 @@ class Evaluation:
             if row.name in self._prices and row.spend.cost is None:
                 yield f"{row.name}: its files do not tell prompt tokens from generated ones, so its cost is unknown."
         sheets = {name: board.sheets_of(name, grades) for name in self.field.runs}
+        for name, own in sheets.items():
+            if simulated := sum(g.attempt.counts.get("simulated_replies", 0) for g in board.flat(own.values())):
+                yield f"{name}: {simulated} of its tool replies were simulated."
         for subset in self.field.test_ids:
             judges = {name: board.judges_of([own[subset]]) for name, own in sheets.items() if subset in own}
             if len(set().union(*judges.values())) > 1:
@@ -175,6 +175,6 @@ def _text(value: object) -> str | None:
 
 
 def write_files(folder: Folder, files: Sequence[tuple[str, bytes]]) -> None:
-    folder.create(*{name.rpartition("/")[0] for name, _ in files} - {""})
+    folder.make(*{name.rpartition("/")[0] for name, _ in files} - {""})
     for name, data in files:
         folder.write(name, data)

@@ -31,7 +31,8 @@ def infer(folder, words, **settings):
 
 def test_exact_scores_need_no_judge(judged, tmp_path):
     run = infer(tmp_path / "run", ["Solved", "Solved", "wrong", "quit", "fail", "Solved"])
-    (run / "q_5_CoT@1.json").unlink()
+    for name in ("q_5_CoT@1.json", "records/q_5.json"):
+        (run / name).unlink()
     results = judged(None, run, price="run=1000,5000")
     row = results.rows[0]
     assert row.overall.tally == Tally(solved=2, unsolved=2, failed=1, missing=1)
@@ -41,6 +42,29 @@ def test_exact_scores_need_no_judge(judged, tmp_path):
     assert (spend.tokens, spend.model_calls, spend.invented_rate, spend.cost) == (24, 2, 50, pytest.approx(0.04))
     assert "the model is down" in results.queries[4].reason
     assert any("outage" in warning for warning in results.warnings)
+
+
+class Typist:
+    """Types the word, with a slip if it has an even number of letters."""
+
+    async def complete(self, request):
+        word = request.messages[1].content.split()[-1].strip(".")
+        typed = sum(message.role == "tool" for message in request.messages)
+        if typed == len(word):
+            return scripted.answer()
+        return scripted.reply(scripted.call("type_letter", letter=word[typed] if len(word) % 2 else "q"))
+
+
+def test_a_suites_checks_become_rates(judged, tmp_path):
+    run = engine.infer(task="typewriter-1", backbone_model=Typist, output_answer_file=tmp_path / "m", local=True)
+    solved = run.summary["solved"]
+    results = judged(None, tmp_path / "m")
+    score = results.row("m").subsets["typewriter-1"]
+    assert 0 < solved < 20 and not results.warnings
+    assert {name: rate.value for name, rate in score.rates.items()} == pytest.approx(
+        {"exact_state": 5 * solved, "exact_steps": 100}
+    )
+    assert (score.means, results.row("m").failures) == ({"step_ratio": 1}, {"wrong final state": 20 - solved})
 
 
 def test_a_judge_is_measured_against_exact_scores_and_does_not_replace_them(judged, tmp_path):

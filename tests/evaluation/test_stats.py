@@ -4,8 +4,8 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.intervals import SCENARIOS, coverage
 from engine.evaluation import stats
+from tests.evaluation.simulation import SCENARIOS, coverage
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

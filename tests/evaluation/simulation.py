@@ -1,7 +1,4 @@
-"""How often the 95% intervals hold the true rate, in seeded simulations.
-
-python benchmarks/intervals.py
-"""
+"""How often the 95% intervals hold the true rate. `python -m tests.evaluation.simulation` prints it."""
 
 from collections.abc import Callable
 
