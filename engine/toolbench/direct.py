@@ -12,6 +12,7 @@ from engine.core.task import derive_seed
 from engine.core.tools import Code, Observation
 from engine.toolbench.replies import error_in, keep_known, observe, response_schema
 from engine.toolbench.tool_files import ToolDirectory, tool_path
+from engine.toolbench.url_arguments import Place, confined, url_places
 from engine.tools.invoking import invoke
 from engine.tools.loading import run_source
 
@@ -31,6 +32,7 @@ class DirectApis:
         self._schema_root = schema_root
         self._compat = compat
         self._modules: dict[Path, ModuleType] = {}
+        self._places: dict[tuple[str, ...], dict[str, dict[str, Place]]] = {}
         self._found: dict[tuple[str, ...], tuple[Callable[..., Any], Any]] = {}
 
     def find(self, address: tuple[str, ...]) -> tuple[Callable[..., Any], Any]:
@@ -39,7 +41,9 @@ class DirectApis:
             category, tool, api = address
             path = tool_path(self._root, category, tool) / "api.py"
             if path not in self._modules:
-                self._modules[path] = run_source(str(path), read_text(path))
+                text = read_text(path)
+                self._modules[path] = run_source(str(path), text)
+                self._places[category, tool] = url_places(text)
             function = vars(self._modules[path]).get(api)
             if not callable(function):
                 raise InputError(f"{path}: there is no function {api}")
@@ -48,9 +52,13 @@ class DirectApis:
 
     async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
         function, schema = self.find(address)
+        try:
+            sent = confined(arguments, self._places[address[:2]].get(address[2], {}))
+        except ValueError as error:
+            return Observation.failure(f"Invalid arguments: {error}", Code.BAD_INPUT)
         async with asyncio.timeout(timeout):
             try:
-                result = await invoke(function, arguments | self._extra)
+                result = await invoke(function, sent | self._extra)
             except Exception as error:
                 code = Code.OK if self._compat else Code.TOOL_ERROR
                 return Observation.failure(f"Function executing error... {one_line(error)}", code)

@@ -138,6 +138,27 @@ def test_api_files_are_called_directly_and_filtered(run, tmp_path):
         run(apis=[api("Other")], tool_root_dir=tmp_path / "tools", api_customization=True)
 
 
+@pytest.mark.parametrize(
+    ("url", "value", "built"),
+    [
+        ("https://ott.test/films/{q}/cast", 'a/6" nail..?#', 'https://ott.test/films/a/6" nail..%3F%23/cast'),
+        ("https://ott.test/films/{q}", "../admin", None),
+        ("{BASE}/films/{q}", "a/%2e%2E/%2e%2e", None),
+        ("https://ott.test/films?q={q}", "../?", "https://ott.test/films?q=../?"),
+        ("https://{q}.ott.test/", "en", "https://en.ott.test/"),
+        ("https://{q}.ott.test/", "other.test/", None),
+        ("https://ott.test{q}", "@other.test", None),
+        ("https://ott.test{q}", "/films", "https://ott.test/films"),
+        ("No film {q}", "..", "No film .."),
+    ],
+)
+def test_an_argument_cannot_move_the_url_of_an_api_file(run, tmp_path, url, value, built):
+    (tmp_path / "Media_TV/ott").mkdir(parents=True)
+    (tmp_path / "Media_TV/ott/api.py").write_text(f"BASE = 'https://ott.test'\ndef search(q):\n    return f{url!r}\n")
+    _, [(text, code)] = run([call("search_for_ott", q=value)], tool_root_dir=tmp_path, api_customization=True)
+    assert (json.loads(text)["response"], code) == ((built, 0) if built else ("", 2))
+
+
 def test_real_response_schemas(shared):
     root = str(shared / "data/toolbench/response_examples")
     schema = response_schema(root, ("Commerce", "aliexpress_true_api", "hot_products"))
