@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from engine.core.errors import InputError
+from engine.core.loops import run_to_end
 from engine.core.task import Binding
 from engine.runs.folder import Folder
 from engine.runs.plan import Plan, check_url
@@ -23,7 +24,7 @@ def list_sources(plan: Plan) -> Plan:
     """Add the tools of OpenAPI services and MCP servers. With `replay` they come from the recording."""
     replay = open_recording(plan.settings.replay)
     listings: dict[str, Listing] = {}
-    taken = {binding.spec.name for binding in build_python_tools(plan).bindings} if _references(plan) else set()
+    taken = {binding.spec.name for binding in _python_bindings(plan)} if _references(plan) else set()
     for source, references in _references(plan).items():
         if replay:
             listings[source] = Listing(tuple(replay.tools(source, references)), _unreachable, ())
@@ -57,7 +58,13 @@ def named_bindings(plan: Plan) -> list[Binding]:
     """The tools that a query can ask for by name: Python, OpenAPI and MCP."""
     overrides = plan.overrides
     listed = [overrides.remote(binding) for listing in plan.listings.values() for binding in listing.bindings]
-    return [*build_python_tools(plan).bindings, *listed]
+    return [*_python_bindings(plan), *listed]
+
+
+def _python_bindings(plan: Plan) -> list[Binding]:
+    tools = build_python_tools(plan)
+    run_to_end(tools.aclose())
+    return tools.bindings
 
 
 def open_recording(location: str | None) -> Recording | None:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from engine.core.errors import InputError, one_line
@@ -12,10 +13,12 @@ from engine.core.tools import Effect, Observation
 from engine.tools.adapters import function_of
 from engine.tools.function import Function
 from engine.tools.loading import Reference
+from engine.tools.marks import effect_of
 from engine.tools.modules import items_of
 from engine.tools.overrides import Overrides
-from engine.tools.snapshot import Snapshot, state_of
-from engine.tools.toolset import Instance, Toolset
+from engine.tools.snapshot import Scope, Snapshot
+from engine.tools.tool import Action, as_action, members
+from engine.tools.toolset import Instance, Toolset, actions_of
 
 SOURCE = "python"
 _CLOSE_SECONDS = 10.0
@@ -62,26 +65,38 @@ class PythonTools:
 
 
 def portable(sources: Iterable[Any], overrides: Overrides = _NO_OVERRIDES) -> list[Any]:
-    """Put the functions and objects that write, and those that share state with them, into one `Snapshot`.
+    """Put the functions, classes and objects that write, and those that share state with them, into one `Snapshot`.
 
     It is what each search starts from, here or on a worker. The originals are never changed.
     """
     sources = [function_of(source) or source for source in sources]
-    living = {id(s): Instance([s]) for s in sources if not isinstance(s, Reference | Snapshot | type)}
-    writers = [instance for instance in living.values() if Effect.WRITE in instance.effects(overrides).values()]
-    if not writers:
+    offered = {id(s): _actions(s) for s in sources if not isinstance(s, Reference | Snapshot)}
+    actions = [action for listed in offered.values() for action in listed]
+    writes = [action for action in actions if overrides.effect(action.function.spec) == Effect.WRITE]
+    if not writes:
         return sources
-    methods = [method for instance in living.values() for method in instance.methods]
-    written = state_of([instance.items for instance in writers], methods)
-    joined = [i for i in living.values() if i in writers or not written.keys().isdisjoint(state_of(i.items, methods))]
     try:
-        snapshot = Snapshot([instance.items[0] for instance in joined], methods)
+        scope = Scope([action.method for action in actions], [action.method for action in writes])
+        joined = {
+            key
+            for key, listed in offered.items()
+            if any(action in writes for action in listed) or scope.touches([action.method for action in listed])
+        }
+        snapshot = Snapshot([source for source in sources if id(source) in joined], scope)
     except Exception as error:
         raise InputError(
-            f"--tools: each search needs its own copy of {', '.join(writers[0].actions)}, and none can be made "
+            f"--tools: each search needs its own copy of {writes[0].name}, and none can be made "
             f"({one_line(error)}); give a class or a file, which can be made afresh"
         ) from None
-    return [*(source for source in sources if living.get(id(source)) not in joined), snapshot]
+    return [*(source for source in sources if id(source) not in joined), snapshot]
+
+
+def _actions(source: Any) -> list[Action]:
+    """Those of a class are its marked methods, found without running its `__init__`."""
+    if not inspect.isclass(source):
+        return actions_of(source)
+    marked = {name: value for name, value in members(source).items() if inspect.isfunction(value) and effect_of(value)}
+    return [as_action(MethodType(function, object.__new__(source)), name) for name, function in marked.items()]
 
 
 def _groups(

@@ -1,7 +1,7 @@
-"""Copy Python objects together with the state that their functions keep in closures and globals.
+"""Copy tools together with all that their writes can reach: objects, closures, globals and class attributes.
 
-`copy.deepcopy` shares both with the original, and cloudpickle splits a `nonlocal` variable between the
-functions that use it. Classes and modules are not copied, so neither is what a method keeps outside its object.
+`copy.deepcopy` shares the last three with the original, and cloudpickle splits a `nonlocal` variable between
+the functions that use it. A variable that no write can reach is not copied, nor is any other module's state.
 """
 
 import dis
@@ -11,26 +11,54 @@ import pickle
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from abc import ABCMeta
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
+from functools import cached_property
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-_SHARED = (type, ModuleType, CodeType, Enum)
+_SHARED = (type, ModuleType, CodeType, Enum, cached_property)
 _STATELESS = (*_SHARED, str, bytes, int, float, type(None), tuple, frozenset, FunctionType, type(len))
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_OF_THE_TYPE = ("__dict__", "__weakref__", "_abc_impl")
 _DESCRIPTIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
+class Scope:
+    """The modules and classes in which some tools' `methods` were written, and the `state` that `writes` reach."""
+
+    def __init__(self, methods: Sequence[Callable[..., Any]], writes: Sequence[Callable[..., Any]]) -> None:
+        homes = [getattr(inspect.unwrap(method), "__globals__", {}) for method in methods]
+        self.homes = set(map(id, homes))
+        modules = {home.get("__name__") for home in homes}
+        self.classes = {
+            kind
+            for method in filter(inspect.ismethod, writes)
+            for kind in type(method.__self__).__mro__
+            if kind.__module__ in modules and type(kind) in (type, ABCMeta) and "__slots__" not in vars(kind)
+        }
+        # A write may call any method of its class that is not a tool itself.
+        others = {getattr(method, "__func__", None) for method in methods if method not in writes}
+        members = [value for kind in self.classes for value in _members(kind).values()]
+        members = [value for value in members if not (isinstance(value, FunctionType) and value in others)]
+        self.state = self._state_of([writes, members]) | {id(kind): kind for kind in self.classes}
+
+    def touches(self, value: Any) -> bool:
+        """Whether `value` holds anything that a write can change."""
+        return not self.state.keys().isdisjoint(self._state_of(value))
+
+    def _state_of(self, value: Any) -> dict[object, Any]:
+        survey = _Survey(self)
+        survey.dump(value)
+        return survey.state
+
+
 class Snapshot:
-    """The globals that are copied are those of the modules in which `functions` were written.
+    """Raises what pickle raises for a thing that cannot be copied, such as a socket."""
 
-    Raises what pickle raises for a thing that cannot be copied, such as a socket.
-    """
-
-    def __init__(self, value: Any, functions: Iterable[Callable[..., Any]]) -> None:
-        writer = _Writer(functions)
+    def __init__(self, value: Any, scope: Scope) -> None:
+        writer = _Writer(scope)
         writer.dump(value)
         self._data, self._shared = writer.buffer.getvalue(), writer.shared
 
@@ -38,73 +66,88 @@ class Snapshot:
         return _Reader(self._data, self._shared).load()
 
 
-def state_of(value: Any, functions: Iterable[Callable[..., Any]]) -> dict[object, Any]:
-    """The changeable things that a snapshot would hold, by their identity."""
-    writer = _Writer(functions, survey=True)
-    with suppress(Exception):
-        writer.dump(value)
-    return writer.state
-
-
-def keeps_state_outside(method: Callable[..., Any]) -> bool:
-    """Whether a bound method names a container or a variable that a snapshot of its object would not hold."""
-    if not inspect.ismethod(method) or not isinstance(function := inspect.unwrap(method.__func__), FunctionType):
-        return False
-    named = [function.__globals__.get(name) for name in _globals_named(function.__code__)]
-    named += [value for kind in type(method.__self__).__mro__ for name, value in vars(kind).items() if name[0] != "_"]
-    return (
-        any(isinstance(value, list | dict | set) for value in named)
-        or any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function))
-        or bool(set(function.__code__.co_freevars) - {"__class__"})
-    )
-
-
 class _Writer(pickle.Pickler):
-    def __init__(self, functions: Iterable[Callable[..., Any]], *, survey: bool = False) -> None:
+    def __init__(self, scope: Scope) -> None:
         self.buffer = io.BytesIO()
         super().__init__(self.buffer, pickle.HIGHEST_PROTOCOL)
         self.shared: list[Any] = []
-        self.state: dict[object, Any] = {}
-        self._survey = survey
-        self._hints: dict[int, Any] = {}
-        homes = [getattr(inspect.unwrap(function), "__globals__", None) for function in functions]
-        # Each stands for one module's globals, and is filled as the module's functions are read back.
-        self._namespaces: dict[int, dict[str, Any]] = {id(home): {} for home in homes}
+        self._scope = scope
+        self._kept: dict[int, Any] = {}
+        #: Each stands for one module's globals, and is filled as the module's functions are read back.
+        self._namespaces: dict[int, dict[str, Any]] = {}
 
     def persistent_id(self, value: Any) -> int | None:
-        if self._survey and not isinstance(value, _STATELESS):
-            self.state[id(value)] = value
-        foreign = isinstance(value, FunctionType) and not (
-            value.__closure__ or id(value.__globals__) in self._namespaces
-        )
-        if foreign or isinstance(value, _SHARED) or id(value) in self._hints:
+        if isinstance(value, FunctionType):
+            shared = not value.__closure__ and id(value.__globals__) not in self._scope.homes
+        elif isinstance(value, type):
+            shared = value not in self._scope.classes
+        else:
+            shared = isinstance(value, _SHARED) or id(value) in self._kept
+        if shared:
             self.shared.append(value)
-            return len(self.shared) - 1
-        return None
+        return len(self.shared) - 1 if shared else None
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
+        if isinstance(value, staticmethod | classmethod):
+            return type(value), (value.__func__,)
+        if isinstance(value, property):
+            return property, (value.fget, value.fset, value.fdel)
         if isinstance(value, CellType):
-            with suppress(ValueError):
-                return CellType, (), (value.cell_contents,), None, None, _fill_cell
-            return CellType, ()
+            return (CellType, ()) if value == CellType() else (CellType, (), [value.cell_contents], None, None, _fill)
+        if isinstance(value, type):
+            facts = {name: item for name, item in vars(value).items() if name not in _OF_THE_TYPE}
+            self._kept |= {id(item): item for name, item in facts.items() if name not in _members(value)}
+            return _new_class, (type(value), value.__name__, value.__bases__), facts, None, None, _describe
         return self._reduce_function(value) if isinstance(value, FunctionType) else NotImplemented
 
     def _reduce_function(self, function: FunctionType) -> Any:
         home, used = function.__globals__, {}
-        scope: Any = sys.modules.get(home.get("__name__", ""))
-        if id(home) in self._namespaces or getattr(scope, "__dict__", None) is not home:
-            scope = self._namespaces.setdefault(id(home), {})
-            hinted = re.findall(r"\w+", str(list(function.__annotations__.values())))
-            names = ["__name__", "__package__", *hinted, *_globals_named(function.__code__)]
-            used = {name: home[name] for name in names if name in home}
-            variables = [name for name in names[2:] if name in used and not callable(used[name])]
-            self.state |= {(id(home), name): None for name in variables if not isinstance(used[name], ModuleType)}
-        facts = {name: getattr(function, name) for name in _DESCRIPTIONS} | vars(function)
-        facts["__annotations__"] = self._hints[id(function.__annotations__)] = function.__annotations__
-        state = used, facts
-        return _new_function, (function.__code__, scope, function.__closure__), state, None, None, _fill_function
+        namespace: Any = sys.modules.get(home.get("__name__", ""))
+        if id(home) in self._scope.homes or getattr(namespace, "__dict__", None) is not home:
+            namespace = self._namespaces.setdefault(id(home), {})
+            hinted = re.findall(r"\w+", str([h for h in function.__annotations__.values() if isinstance(h, str)]))
+            used = {name: home[name] for name in (*hinted, *_globals_named(function.__code__)) if name in home}
+        self._see(function, used)
+        self._kept[id(function.__annotations__)] = function.__annotations__
+        facts = {name: getattr(function, name) for name in (*_DESCRIPTIONS, "__annotations__")} | vars(function)
+        start = function.__code__, namespace, home.get("__name__"), home.get("__package__"), function.__closure__
+        return _new_function, start, (used, facts), None, None, _fill_function
+
+    def _see(self, function: FunctionType, used: dict[str, Any]) -> None:
+        for variable in (*used.values(), *(function.__closure__ or ())):
+            if not (isinstance(variable, _STATELESS) or id(variable) in self._kept or self._scope.touches(variable)):
+                self._kept[id(variable)] = variable
+
+
+class _Survey(_Writer):
+    """Notes each changeable thing by its identity. It stops at a class, and passes over what cannot be copied."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.state: dict[object, Any] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, type):
+            self.state |= {id(value): value} if value in self._scope.classes else {}
+            return 0
+        if not isinstance(value, _STATELESS):
+            self.state[id(value)] = value
+        return super().persistent_id(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if (reduced := super().reducer_override(value)) is not NotImplemented:
+            return reduced
+        try:
+            reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            return tuple, ()
+        return NotImplemented if isinstance(reduced, str) else (tuple, (), list(map(_listed, reduced[1:5])))
+
+    def _see(self, function: FunctionType, used: dict[str, Any]) -> None:
+        variables = [name for name, value in used.items() if not (callable(value) or isinstance(value, ModuleType))]
+        self.state |= {(id(function.__globals__), name): None for name in variables}
 
 
 class _Reader(pickle.Unpickler):
@@ -116,6 +159,16 @@ class _Reader(pickle.Unpickler):
         return self._shared[place]
 
 
+def _listed(part: Any) -> Any:
+    return list(part) if isinstance(part, Iterator) else part
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """Its methods and attributes, less what Python and libraries note on a class."""
+    own = vars(kind).items()
+    return {name: item for name, item in own if isinstance(item, FunctionType) or not name.startswith(("__", "_abc_"))}
+
+
 def _globals_named(code: CodeType) -> Iterator[str]:
     yield from (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME")))
     for constant in code.co_consts:
@@ -123,18 +176,26 @@ def _globals_named(code: CodeType) -> Iterator[str]:
             yield from _globals_named(constant)
 
 
-def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
+def _fill(cell: CellType, contents: list[Any]) -> None:
     cell.cell_contents = contents[0]
 
 
-def _new_function(code: CodeType, scope: Any, closure: tuple[CellType, ...] | None) -> FunctionType:
-    namespace = vars(scope) if isinstance(scope, ModuleType) else scope
-    namespace.setdefault("__builtins__", __builtins__)
+def _new_class(metaclass: type, name: str, bases: tuple[type, ...]) -> type:
+    return metaclass(name, bases, {})
+
+
+def _describe(thing: object, facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        setattr(thing, name, value)
+
+
+def _new_function(code: CodeType, namespace: Any, module: str, package: str, closure: Any) -> FunctionType:
+    if isinstance(namespace, ModuleType):
+        return FunctionType(code, vars(namespace), closure=closure)
+    namespace |= {"__name__": module, "__package__": package, "__builtins__": __builtins__}
     return FunctionType(code, namespace, closure=closure)
 
 
 def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    used, facts = state
-    function.__globals__.update(used)
-    for name, value in facts.items():
-        setattr(function, name, value)
+    function.__globals__.update(state[0])
+    _describe(function, state[1])

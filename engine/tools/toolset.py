@@ -13,7 +13,7 @@ from engine.core.tools import Effect
 from engine.tools.adapters import tool_from_cls, tool_from_object
 from engine.tools.invoking import invoke
 from engine.tools.overrides import Overrides
-from engine.tools.snapshot import Snapshot, keeps_state_outside
+from engine.tools.snapshot import Scope, Snapshot
 from engine.tools.tool import Action, Tool, all_actions, as_action, close_tool
 
 
@@ -48,10 +48,9 @@ class Instance:
         ]
 
     def snapshot(self, writes: Sequence[str]) -> Snapshot | None:
-        """None if a copy cannot be made, or would share with this one what the `writes` change."""
-        if not any(keeps_state_outside(self.actions[name].method) for name in writes):
-            with suppress(Exception):
-                return Snapshot(self.items, self.methods)
+        """None if no copy can be made."""
+        with suppress(Exception):
+            return Snapshot(self.items, Scope(self.methods, [self.actions[name].method for name in writes]))
         return None
 
     async def aclose(self, timeout: float) -> None:

@@ -1,11 +1,14 @@
 """Branches do not see each other's writes, and nothing goes back past an irreversible call."""
 
 import asyncio
+import dataclasses
 import json
 import random
 import sqlite3
 import threading
+import time
 import uuid
+from typing import ClassVar
 
 import pytest
 from hypothesis import given
@@ -15,7 +18,7 @@ from engine import Tool, ToolgroveError, action, observation, tool
 from engine.core.task import Task
 from engine.core.tools import Code
 from engine.tools.loading import Reference
-from engine.tools.python import PythonTools
+from engine.tools.python import PythonTools, portable
 from engine.tools.toolbox import Toolbox
 from tests.support.scripted import Script, answer, call, give_up, reply
 from tests.support.searching import run_search
@@ -123,7 +126,51 @@ READ, POST = reply(call("read")), reply(call("post"))
 DEEP = {"depth": 60}
 
 
-@pytest.mark.parametrize("kind", ["class", "object", "closures", "globals", "file", "module", "database", "adapter"])
+def class_in_a_closure(outbox=None):
+    paper = []
+
+    class Enclosed(Tool):
+        def _add(self, letter):
+            paper.append(letter)
+
+        @action
+        def type_letter(self, letter: str):
+            self._add(letter)
+
+        @action(irreversible=True)
+        def post(self):
+            self._add("|")
+            if outbox is not None:
+                outbox.append(self.text)
+
+        @property
+        def text(self):
+            return "".join(paper)
+
+        @observation
+        def read(self):
+            return self.text
+
+    return Enclosed
+
+
+@dataclasses.dataclass
+class Careless(Typewriter):
+    sheet: ClassVar[list[str]] = []
+
+    @action
+    def type_letter(self, letter: str):
+        self.sheet.append(letter)
+
+    @observation
+    def read(self):
+        super().__init__()
+        return "".join(self.sheet)
+
+
+@pytest.mark.parametrize(
+    "kind", ["class", "object", "closures", "enclosed", "attribute", "globals", "file", "module", "database", "adapter"]
+)
 def test_a_wrong_letter_is_gone_after_giving_up(kind, tmp_path, monkeypatch):
     (tmp_path / "paper_tools.py").write_text(FILE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -132,6 +179,8 @@ def test_a_wrong_letter_is_gone_after_giving_up(kind, tmp_path, monkeypatch):
         "class": [Typewriter],
         "object": [original],
         "closures": closures(),
+        "enclosed": [class_in_a_closure()()],
+        "attribute": [Careless],
         "globals": [type_letter, read],
         "file": [Reference.parse(str(tmp_path / "paper_tools.py"))],
         "module": [Reference.parse("paper_tools")],
@@ -144,7 +193,7 @@ def test_a_wrong_letter_is_gone_after_giving_up(kind, tmp_path, monkeypatch):
         toolbox = Toolbox(tools.bindings, {"python": tools}, timeout=5)
         _, outcome, _ = run_search(model, environment=toolbox, budget=DEEP)
         assert responses(outcome.answer.parent) == ["cat"]
-    assert (original.paper, PAPER) == ("", [])
+    assert (original.paper, PAPER, Careless.sheet) == ("", [], [])
 
 
 class Typist:
@@ -166,7 +215,9 @@ class Typist:
 @given(
     st.integers(0, 10**6),
     st.sampled_from(["DFS_woFilter_w2", "DFS_woFilter_w3", "DFS_w2", "CoT@4"]),
-    st.sampled_from([lambda: [Franker], lambda: [Franker()], closures, lambda: [Database]]),
+    st.sampled_from(
+        [lambda: [Franker], lambda: [Franker()], closures, lambda: [Database], lambda: [class_in_a_closure()]]
+    ),
     st.booleans(),
 )
 def test_each_nodes_state_is_its_own_paths_writes(seed, method, sources, posts):
@@ -218,6 +269,21 @@ def test_below_an_irreversible_call_the_search_still_backtracks():
     assert responses(outcome.answer.parent) == ["a|b"]
 
 
+def test_what_no_write_reaches_is_not_copied():
+    outbox = []
+    model = Script(typing("a"), POST, typing("x"), give_up(), typing("b"), POST, answer())
+    run_search(model, environment=box(class_in_a_closure(outbox)), budget=DEEP)
+    assert outbox == ["a|", "a|b|"]
+
+
+def test_closures_keep_their_shared_variable_on_the_way_to_a_worker():
+    from ray import cloudpickle
+
+    sent = cloudpickle.loads(cloudpickle.dumps(portable(closures())))
+    search, _, _ = run_search(Script(typing("ab", call("read")), answer()), environment=box(*sent))
+    assert responses(search.root.children[0])[-1] == "ab"
+
+
 def test_a_state_that_cannot_be_copied_after_an_irreversible_call_commits_its_writes_too():
     model = Script(POST, typing("x"), give_up(), READ, answer())
     _, outcome, _ = run_search(model, environment=box(Database), budget=DEEP)
@@ -244,8 +310,6 @@ def test_the_tree_keeps_an_irreversible_call_when_a_budget_ends_its_reply(mail):
 
 
 def test_a_write_that_raises_counts_and_one_that_hangs_is_undone():
-    release = threading.Event()
-
     class Worn(Typewriter):
         @action
         def type_letter(self, letter: str):
@@ -253,11 +317,10 @@ def test_a_write_that_raises_counts_and_one_that_hangs_is_undone():
             if letter == "!":
                 raise RuntimeError("jammed")
             if letter == "?":
-                release.wait(30)
+                time.sleep(3)
 
     model = Script(typing("a!?b", call("read")), answer())
     search, _, _ = run_search(model, environment=box(Worn, timeout=1), budget=DEEP)
-    release.set()
     assert [result.code for result in search.root.children[0].results] == [0, Code.TOOL_ERROR, Code.TIMEOUT, 0, 0]
     assert responses(search.root.children[0])[-1] == "a!b"
 
