@@ -8,6 +8,9 @@ from engine.core.errors import InputError, ToolgroveError
 from engine.core.messages import Call, Message
 from engine.core.model import Completion, Model, Request
 from engine.core.version import __version__
+from engine.distributed.evaluation import evaluate
+from engine.evaluation.questions import Question
+from engine.evaluation.results import Results
 from engine.runs.settings import Settings
 from engine.runs.summary import Run
 from engine.tasks.agents import score_agent
@@ -26,7 +29,9 @@ __all__ = [
     "Model",
     "MultiTool",
     "Observation",
+    "Question",
     "Request",
+    "Results",
     "Run",
     "Settings",
     "Step",
@@ -35,6 +40,7 @@ __all__ = [
     "ToolgroveError",
     "__version__",
     "action",
+    "evaluate",
     "infer",
     "observation",
     "score_agent",

@@ -13,6 +13,7 @@ from engine.core.tree import Node
 from engine.formats.pack import Pack, fill
 from engine.search.budget import BudgetSpent, Meter
 from engine.search.calls import Calls
+from engine.search.observer import Observer
 from engine.search.rules import Rules
 
 INVENTED_NAME = "invalid_hallucination_function_name"
@@ -22,7 +23,15 @@ MAX_CALLS_KEPT = 64
 class Search:
     """One task's tree, and what it takes to grow it. `floor` is the last node that made an irreversible call."""
 
-    def __init__(self, task: Task, model: Model, environment: Environment, pack: Pack, rules: Rules) -> None:
+    def __init__(
+        self,
+        task: Task,
+        model: Model,
+        environment: Environment,
+        pack: Pack,
+        rules: Rules,
+        observer: Observer | None = None,
+    ) -> None:
         self.task = task
         self.pack = pack
         self.rules = rules
@@ -30,6 +39,7 @@ class Search:
         self.root = self.floor = Node(messages=pack.opening(task.query, task.overview))
         self.tools = (*environment.tools, pack.finish_tool())
         self._model = model
+        self._observer = observer or Observer()
         self._environment = environment
         self._specs = {tool.name: tool for tool in environment.tools}
         self._examples = pack.exchanges()
@@ -59,8 +69,10 @@ class Search:
 
     async def expand(self, node: Node, hint: Message | None = None) -> Node:
         """Add one child to `node`. The tree changes only once the child is whole, or has done what cannot be undone."""
+        request = self.request(node, hint)
+        self._observer.asking(node, request)
         try:
-            completion = await self.ask(self.request(node, hint))
+            completion = await self.ask(request)
         except ContextOverflow as error:
             if node is self.root and hint is None:
                 raise
@@ -68,6 +80,7 @@ class Search:
             fault = Observation.failure(str(error), Code.MODEL_FAILED)
             return self._attach(Node(reply=Message("assistant", ""), fault=fault, pruned=True), node, hint)
         reply, problem = self._reply_of(completion)
+        self._observer.replied(reply, completion.usage)
         if not reply.calls:
             return self._attach(self._thought(Message("assistant", reply.content or ""), problem), node, hint)
 
@@ -91,6 +104,7 @@ class Search:
         parent.children.append(child)
         if any(result.effect == Effect.IRREVERSIBLE for result in child.results):
             self.floor = child
+        self._observer.added(child)
         return child
 
     def _reply_of(self, completion: Completion) -> tuple[Message, str | None]:

@@ -131,19 +131,19 @@ def train_messages(leaf: Node) -> list[list[Json]]:
     """One history for each reply on the path, ending at that reply and keeping only its latest hint."""
     path = leaf.path()
     parallel = any(len(node.results) > 1 for node in path)
-    plain = [_message(message, parallel) for message in path[0].messages]
+    plain = [message_json(message, parallel) for message in path[0].messages]
     hint: list[Json] = []
     histories, hint_at = [], 0
     for node in path[1:]:
         if node.hint:
-            hint, hint_at = [{**_message(node.hint, parallel), "valid": False}], len(plain)
-        reply, *after = (_message(message, parallel) for message in node.messages)
+            hint, hint_at = [{**message_json(node.hint, parallel), "valid": False}], len(plain)
+        reply, *after = (message_json(message, parallel) for message in node.messages)
         histories.append([*plain[:hint_at], *hint, *plain[hint_at:], reply])
         plain += [reply, *after]
     return histories
 
 
-def _message(message: Message, parallel: bool) -> Json:
+def message_json(message: Message, parallel: bool) -> Json:
     """ToolBench's `function_call` holds one call; a path with parallel calls takes StableToolBench's style."""
 
     def function(call: Call) -> Json:
