@@ -190,6 +190,7 @@ def test_what_is_unknown_is_never_drawn_as_zero(show):
     page = show(replace(shown, rows=rows, comparisons=(replace(shown.comparisons[0], undecided=1),)))
     assert page.locator("#leaderboard td:nth-child(3) .value").all_inner_texts()[:2] == ["≥ 50.0", "50.0"]
     assert page.locator("#leaderboard td:nth-child(2) .value").all_inner_texts() == ["70.0", "≥ 50.0", "\N{EN DASH}"]
+    assert page.locator("#leaderboard .remark").first.inner_text() == "2 of 3 subsets"
     assert page.locator(".point title").all_text_contents() == ["retries", "tree"]
     assert page.locator(".view:visible .shape path").first.get_attribute("d") == "M0.0,-80.0 60.6,35.0"
 

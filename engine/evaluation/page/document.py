@@ -36,7 +36,7 @@ def render(results: Results) -> str:
         style=style,
         script=script,
         runs=runs,
-        leaderboard=tables.leaderboard(runs, results.reference),
+        leaderboard=tables.leaderboard(runs, results),
         spending=tables.spending(runs),
         comparisons=tables.comparisons(runs, results.comparisons),
         subsets=[

@@ -1,5 +1,6 @@
 """What tables and charts share: the runs' order and marks, the metrics' names, and how a number is written."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,6 +22,11 @@ class Run:
     @property
     def colour(self) -> str:
         return f"c{(self.number - 1) % COLOURS}"
+
+    @property
+    def pieces(self) -> list[str]:
+        """Its name, cut where a line may break."""
+        return re.split(r"(?<=[_/])", self.row.name)
 
     def score(self, subset: str | None = None) -> Score | None:
         return self.row.overall if subset is None else self.row.subsets.get(subset)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from engine.evaluation.page.figures import PASS_RATE, UNKNOWN, WIN_RATE, Metric, Run, amount, interval, metrics, words
-from engine.evaluation.results import Comparison, Rate, Row
+from engine.evaluation.results import Comparison, Rate, Results, Row
 
 T = TypeVar("T")
 
@@ -42,14 +42,15 @@ class Table:
     lines: list[tuple[Run, str, list[Cell]]]
 
 
-def leaderboard(runs: Sequence[Run], reference: str | None) -> Table:
+def leaderboard(runs: Sequence[Run], results: Results) -> Table:
     overall = [run.row.overall for run in runs]
     several_judges = len({run.row.judge for run in runs if not run.row.imported}) > 1
 
     def remark(row: Row) -> str:
         remarks = {
-            "reference": row.name == reference,
+            "reference": row.name == results.reference,
             "imported": row.imported,
+            f"{len(row.subsets)} of {len(results.subsets)} subsets": 0 < len(row.subsets) < len(results.subsets),
             f"{row.repeats} repeats": row.repeats > 1,
             f"judge: {row.judge}": several_judges and not row.imported,
         }
