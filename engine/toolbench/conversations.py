@@ -1,11 +1,13 @@
 """ToolLLaMA's training file: a JSON array of `{id, conversations: [{from, value}]}`."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import ijson
 
 from engine.core.errors import InputError
+from engine.core.messages import Message
 
 _ROLES = ("system", "user", "function", "assistant")
 _BOM = b"\xef\xbb\xbf"
@@ -48,3 +50,30 @@ def split_conversation(turns: Any) -> tuple[str, str, str]:
         raise ValueError("the last turn must be the assistant's")
     opening = "".join(texts[: 1 + (turns[0]["from"] == "system")])
     return opening, "".join(texts[:-1]) + "Assistant: \n", turns[-1]["value"].removeprefix("\n")
+
+
+def conversation(query: str, system: str, history: Sequence[Message]) -> dict[str, Any]:
+    """A row for a `history` that starts after the system text and ends in a call.
+
+    As in ToolBench, only replies without a call give thoughts, and they are lost unless a call follows at once.
+    """
+    turns, thoughts = [{"from": "system", "value": system}], ""
+    for message in history:
+        if message.role == "assistant" and not message.calls:
+            thoughts += f"\nThought: {message.content or ''}"
+            continue
+        value = message.content or ""
+        if message.calls:
+            actions = "".join(f"\nAction: {call.name}\nAction Input: {call.arguments}" for call in message.calls)
+            value = (thoughts or "\nThought: ") + actions
+        turns.append({"from": "function" if message.role == "tool" else message.role, "value": value})
+        thoughts = ""
+    return {"id": f"Step {len(history)}: {query}", "conversations": turns}
+
+
+def array_text(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """The file, piece by piece, laid out as ToolBench lays it out."""
+    yield "["
+    for index, row in enumerate(rows):
+        yield "," * bool(index) + json.dumps([row], indent=4, ensure_ascii=False)[1:-2]
+    yield "\n]"

@@ -1,0 +1,59 @@
+"""`toolgrove preprocess`: make a training file."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import fields
+from typing import Any
+
+from engine.cli.data_flags import add_flags, given_flags
+from engine.cli.output import printable
+from engine.training.data.preprocess import Item, preprocess
+from engine.training.data.rows import Pair, Row
+from engine.training.data.settings import PreprocessSettings
+from engine.training.data.solutions import Dropped
+
+
+def register(commands: Any) -> None:
+    about = "turn searched trees or reference solutions into training rows or preference pairs"
+    parser = commands.add_parser(
+        "preprocess", help=about, description=about.capitalize() + ".", usage="%(prog)s [FLAG ...]"
+    )
+    add_flags(parser, PreprocessSettings)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = given_flags(arguments, PreprocessSettings)
+    settings = PreprocessSettings.load(given, arguments.config)
+    shown = settings.dry_run and not arguments.json
+    try:
+        summary = preprocess(config=arguments.config, watch=_show if shown else None, **given)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    lines = [f"{summary.written:,} {summary.kind} in the {summary.format} format, from {summary.trees:,} trees"]
+    for unit, counts in (("trees", summary.dropped_trees), (summary.kind, summary.dropped)):
+        lines += [f"{n:,} {unit} dropped: {why} (first: {summary.first[why]})" for why, n in counts.most_common()]
+    if settings.compat and not settings.shared.prompt_pack:
+        lines.append("Two sentences of the system text are ours; `toolgrove format import` gives ToolBench's.")
+    lines.append("A dry run: nothing is written" if settings.dry_run else f"Written: {settings.output_file}")
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    if arguments.json:
+        print(json.dumps({field.name: getattr(summary, field.name) for field in fields(summary)}))
+    return 0
+
+
+def _show(item: Item) -> None:
+    if isinstance(item, Dropped):
+        title, texts = ": ".join(filter(None, (f"dropped {item.place}", item.reason, item.detail))), []
+    elif isinstance(item, Row):
+        title, texts = f"row {item.id}", [("|", item.reply)]
+    elif isinstance(item, Pair):
+        title, texts = f"pair {item.id}", [("+", item.chosen), ("-", item.rejected)]
+    else:
+        title, texts = f"row {item['id']}", [("|", item["conversations"][-1]["value"].removeprefix("\n"))]
+    lines = [title, *(f"  {mark} {line}" for mark, text in texts for line in text.split("\n"))]
+    print(*map(printable, lines), sep="\n")
