@@ -48,6 +48,12 @@ def trip():
     _die_once("died after")
 
 @observation
+def meet():
+    _note("actors", os.getpid())
+    while len(set(Path(__file__).with_name("actors").read_text().split())) < 2:
+        time.sleep(0.1)
+
+@observation
 def ping(number: int):
     _note("pings", f"{time.monotonic()} {os.getpid()}")
 """
@@ -73,7 +79,8 @@ def test_a_payment_is_made_once_though_its_actor_is_killed_and_a_rate_holds_acro
         tmp_path / "q.json",
         scene(*wrong, typed("c"), [("pay", {"who": "Ada"})], [("trip", {})], "give up", typed("a"), *wrong, typed("t")),
         scene([("pay", {"who": "Bo", "die": True})], "give up"),
-        *(scene(*[[("ping", {"number": 10 * query + step})] for step in range(2)]) for query in range(6)),
+        # An actor holds four queries at most, and none pings before two actors are ready to.
+        *(scene([("meet", {})], [("ping", {"number": n}), ("ping", {"number": -n})]) for n in range(1, 7)),
     )
     result = run_infer(
         *(*FLAGS, "--tools", tmp_path / "office.py", "--rate_limit", "ping=2/s", "--num_actors", 3),
@@ -102,7 +109,7 @@ def test_a_run_over_every_source_replays_to_the_same_trees_with_its_servers_stop
     queries = write_queries(
         tmp_path / "q.json",
         scene([("tide", {"port": "Atlantis"})], "give up", [("tide", brest)]),
-        scene([("dock", {"name": "Oban", **ship})]),
+        scene([("dock", {"name": "Oban", "body_name": "Ada"})]),
         scene([("harbour_tide", brest), ("about", {})], "give up", [("harbour_2_tide", brest)]),
         scene([("harbour_dock", {"ship": ship})], [("harbour_tide", {"port": "Oban"})]),
         scene(typed("h"), typed("i"), [("read", {})]),
