@@ -7,7 +7,6 @@ reading the answers, storing each verdict and writing the report. One at a time 
 carries none of that.
 """
 
-# ruff: noqa: E402
 import sys
 from pathlib import Path
 

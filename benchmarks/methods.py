@@ -1,6 +1,5 @@
 """CoT@1, CoT@3 and DFSDT with a real model on the built-in suites, at one token budget. A rerun resumes."""
 
-# ruff: noqa: E402
 import sys
 from pathlib import Path
 

@@ -9,8 +9,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engine.core.errors import ToolgroveError, one_line
 from engine.distributed.cluster import ray_session
-from engine.runs.machine import Finding, examine, examine_storage
 from engine.runs.folder import Folder
+from engine.runs.machine import Finding, examine, examine_storage
 
 NODE_SECONDS = 180
 
