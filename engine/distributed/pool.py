@@ -1,7 +1,6 @@
 """Shard tasks with Ray Data over a pool of actors, each with many searches in flight."""
 
 import asyncio
-import math
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
@@ -9,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-import ray.data
 
 from engine.core.task import Binding, Task
+from engine.distributed.fleet import Fleet
 from engine.distributed.serving import ServedModel
 from engine.runs.assembly import build_model
 from engine.runs.episode import Episodes
@@ -20,7 +19,6 @@ from engine.runs.records import Record
 from engine.runs.store import RunStore
 from engine.tools.rates import Pacer
 
-_MAX_BLOCK_ROWS = 16
 _SUSPECT, _ALONE = "suspect", "alone"
 
 
@@ -39,11 +37,11 @@ class SearchActor:
         self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
 
     async def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        bare, places = pickle.loads(row["task"])
+        bare, places = pickle.loads(row["item"])
         task: Task = replace(bare, bindings=tuple(self._bindings[place] for place in places))
         async with self._slots:
             record = await (self._run_after_crash(task) if self._restarted else self._episodes.run(task))
-        return {"record": pickle.dumps(record or await self._run_alone(task))}
+        return {"result": pickle.dumps(record or await self._run_alone(task))}
 
     async def _run_after_crash(self, task: Task) -> Record | None:
         """Ray runs a dead actor's blocks again whole, and for ever. Returns None for a task to run alone.
@@ -72,41 +70,10 @@ class SearchActor:
 
 
 def search_all(
-    plan: Plan,
-    store: RunStore,
-    tasks: Sequence[Task],
-    handle: Any,
-    *,
-    in_flight: int,
-    actors: int,
-    pacer: Pacer | None = None,
+    plan: Plan, store: RunStore, tasks: Sequence[Task], fleet: Fleet, *, pacer: Pacer | None = None
 ) -> Iterator[Record]:
     """Yield each task's record, in no fixed order."""
-    each = math.ceil(in_flight / actors)
-    # An actor holds one more block than it has slots, so slots stay full even if each block is down to
-    # one long search. Blocks are small enough for the last of the work to spread over all actors.
-    rows = min(max(len(tasks) // (8 * in_flight), 1), _MAX_BLOCK_ROWS)
     bindings = {id(binding): binding for task in tasks for binding in task.bindings}
     places = {key: place for place, key in enumerate(bindings)}
-    dataset = ray.data.from_items(
-        [{"task": pickle.dumps((replace(t, bindings=()), [places[id(b)] for b in t.bindings]))} for t in tasks],
-        override_num_blocks=math.ceil(len(tasks) / rows),
-    )
-    context = dataset.context
-    context.enable_progress_bars = context.enable_operator_progress_bars = False
-    context.print_on_execution_start = False
-    results = dataset.map(
-        SearchActor,
-        fn_constructor_args=(plan, store, list(bindings.values()), handle, each, pacer),
-        compute=ray.data.ActorPoolStrategy(
-            size=actors, max_concurrent_calls_per_actor=each + 1, max_tasks_in_flight_per_actor=each + 1
-        ),
-        num_cpus=_cpu_share(actors),
-    )
-    for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
-        yield from map(pickle.loads, batch["record"].to_pylist())
-
-
-def _cpu_share(actors: int) -> float:
-    """Actors mostly wait. The whole pool takes at most half of the cluster's CPUs, so it can always start."""
-    return math.floor(min(0.25, ray.cluster_resources().get("CPU", 0) / (2 * actors)) * 1e4) / 1e4
+    items = [(replace(task, bindings=()), [places[id(b)] for b in task.bindings]) for task in tasks]
+    return fleet.map(SearchActor, (plan, store, list(bindings.values()), fleet.handle, fleet.slots, pacer), items)

@@ -1,0 +1,42 @@
+"""`toolgrove generate`: have a model write queries for your APIs."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from engine.cli.data_flags import add_flags, given_flags
+from engine.cli.output import printable
+from engine.distributed.generation import generate
+from engine.training.data.settings import GenerationSettings
+
+_ERRORS_SHOWN = 5
+
+
+def register(commands: Any) -> None:
+    about = "have a model write queries for sampled APIs, as training and test files"
+    parser = commands.add_parser("generate", help=about, description=f"H{about[1:]}.", usage="%(prog)s [FLAG ...]")
+    add_flags(parser, GenerationSettings)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with redirect_stdout(sys.stderr):
+        result = generate(config=arguments.config, **given_flags(arguments, GenerationSettings))
+    resumed = f" ({result.resumed:,} from an earlier run)" if result.resumed else ""
+    splits = ", ".join(f"{count:,} in {split}.json" for split, count in result.queries.items())
+    lines = [
+        *result.warnings,
+        f"{sum(result.queries.values()):,} queries from {result.samples:,} samples{resumed}"
+        + (splits and f": {splits}"),
+        *(f"{count:,} queries dropped: {reason}" for reason, count in result.dropped_queries.items()),
+        *(f"{count:,} samples dropped: {reason}" for reason, count in result.dropped_samples.items()),
+        *[f"{count:,} samples failed: {cause}" for cause, count in result.failed.items()][:_ERRORS_SHOWN],
+        f"Results: {result.folder}" + (" (the same command retries the rest)" if result.failed else ""),
+    ]
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    if arguments.json:
+        print(json.dumps(asdict(result)))
+    return 0 if result.ok else 1

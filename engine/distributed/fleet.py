@@ -1,0 +1,87 @@
+"""Many requests to one model, sharded by Ray Data over a pool of actors that mostly wait."""
+
+import hashlib
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.data
+
+from engine.core.errors import InputError, ToolgroveError, one_line, redact
+from engine.distributed.cluster import ray_session
+from engine.distributed.serving import deployed
+from engine.runs.episode import DEFAULT_IN_FLIGHT
+from engine.runs.plan import LOCAL, Plan
+
+IN_FLIGHT_PER_GPU = 64
+IN_FLIGHT_PER_ACTOR = 64
+_MAX_BLOCK_ROWS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    """`handle` reaches the deployed model. It is None for an endpoint, which the actors call themselves."""
+
+    handle: Any
+    in_flight: int
+    actors: int
+
+    @property
+    def slots(self) -> int:
+        """How many items each actor works on at once."""
+        return math.ceil(self.in_flight / self.actors)
+
+    def map(self, actor: type, arguments: tuple[Any, ...], items: Sequence[Any]) -> Iterator[Any]:
+        """Yield the results in no fixed order. The actor takes a row's pickled `item` and gives a pickled `result`."""
+        # An actor holds one more block than it has slots, so slots stay full even if each block is down to
+        # one long item. Blocks are small enough for the last of the work to spread over all actors.
+        rows = min(max(len(items) // (8 * self.in_flight), 1), _MAX_BLOCK_ROWS)
+        dataset = ray.data.from_items(
+            [{"item": pickle.dumps(item)} for item in items], override_num_blocks=math.ceil(len(items) / rows)
+        )
+        context = dataset.context
+        context.enable_progress_bars = context.enable_operator_progress_bars = False
+        context.print_on_execution_start = False
+        held = self.slots + 1
+        pool = ray.data.ActorPoolStrategy(
+            size=self.actors, max_concurrent_calls_per_actor=held, max_tasks_in_flight_per_actor=held
+        )
+        # The whole pool takes at most half of the cluster's CPUs, so it can always start.
+        share = math.floor(min(0.25, ray.cluster_resources().get("CPU", 0) / (2 * self.actors)) * 1e4) / 1e4
+        results = dataset.map(actor, fn_constructor_args=arguments, compute=pool, num_cpus=share)
+        for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+            yield from map(pickle.loads, batch["result"].to_pylist())
+
+
+@contextmanager
+def fleet_for(plan: Plan, folder: str, count: int) -> Iterator[Fleet]:
+    """Start or join Ray, and deploy the model for `count` items. Ray's own errors become one line."""
+    settings = plan.settings
+    with ray_session(settings.ray_address) as embedded, ExitStack() as stack:
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        gpu = plan.backbone == LOCAL and (settings.device == "cuda" or (settings.device == "auto" and gpus > 0))
+        replicas = settings.num_replicas or (max(gpus, 1) if gpu else 1)
+        # A cluster may yet scale up to what is asked; an embedded Ray cannot.
+        if gpu and embedded and replicas > gpus:
+            raise InputError(f"the model needs {replicas} GPU(s), one for each replica, and this machine has {gpus}")
+        in_flight = min(settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * replicas, count)
+        actors = min(settings.num_actors or math.ceil(in_flight / IN_FLIGHT_PER_ACTOR), in_flight)
+        try:
+            handle = None
+            if not plan.remote:
+                # Named after the folder, so that a rerun replaces what a killed driver left on the cluster.
+                name = "toolgrove-" + hashlib.sha256(folder.encode()).hexdigest()[:12]
+                handle = stack.enter_context(
+                    deployed(plan, name, replicas=replicas, gpu=gpu, in_flight=in_flight, clean_up=not embedded)
+                )
+            yield Fleet(handle, in_flight, actors)
+        except ToolgroveError:
+            raise
+        except Exception as error:
+            last = one_line(ToolgroveError(str(error).strip().rpartition("\n")[2]))
+            cause = redact(f"{type(error).__name__}: {last}", plan.secrets())
+            raise ToolgroveError(f"Ray stopped the run ({cause}); run the command again to resume") from error

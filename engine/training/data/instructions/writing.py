@@ -1,0 +1,184 @@
+"""Ask a model for queries about a sample of APIs, and read what it wrote.
+
+The model is asked for a call of `submit`, so a format's grammar holds a local model to the offered APIs' names.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.core.errors import ContextOverflow, one_line, redact
+from engine.core.literals import dump, encodable, literal_end, read_literal
+from engine.core.messages import Call, Message, assistant
+from engine.core.model import Model, Request
+from engine.core.task import derive_seed
+from engine.core.tools import ToolSpec
+from engine.runs.settings import Settings
+from engine.toolbench.names import function_name, identifier, standardize
+from engine.toolbench.queries import ApiEntry, Parameter
+from engine.training.data.instructions.catalog import Api
+from engine.training.data.instructions.sampling import Sample
+
+MIN_QUERY, MAX_QUERY = 20, 500
+#: A query's id has two digits for its place in the reply.
+MAX_IN_REPLY = 100
+_TEMPERATURE = 0.8
+_TOKENS_PER_QUERY = 256
+_MAX_RELEVANT = 5
+_MAX_DOCS = 200
+_MAX_PARAMETERS = 6
+_SUBMIT = "submit"
+_SYSTEM = (
+    "You write requests that a person might send to an assistant which can call the listed web APIs. "
+    "For each request, first choose the APIs that it needs, and then write it in the person's own words. "
+    "Give every specific value that the calls need, and never name an API. Make each request unlike the others. "
+    "Call submit once, with all of them."
+)
+EXAMPLE_QUERIES = (
+    "I'm taking my bike to Mull on Friday. When does the first ferry leave, and how windy will it be in Oban?",
+    "My parents want to visit Islay on 3 June. Find them a sailing, and tell me what two adult tickets would cost.",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The arguments that the model wrote, or the `problem` with them. One with an `error` is asked for again."""
+
+    text: str = ""
+    problem: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A query, and the reason to drop it if there is one."""
+
+    query: str
+    relevant: tuple[Api, ...] = ()
+    fault: str | None = None
+
+
+def request_for(sample: Sample, count: int, settings: Settings) -> Request:
+    named = _named([api.entry for api in sample.apis])
+    several = sample.group != "G1"
+    apis = {
+        "type": "array",
+        "items": {"type": "string", "enum": list(named)},
+        "minItems": 1 + several,
+        "maxItems": min(len(named), _MAX_RELEVANT),
+    }
+    item = _object(apis=apis, query={"type": "string", "maxLength": MAX_QUERY})
+    schema = _object(requests={"type": "array", "items": item, "minItems": count, "maxItems": count})
+    return Request(
+        (Message("system", _SYSTEM), _question(named, count, several)),
+        (ToolSpec(_SUBMIT, "Hand in the requests.", schema),),
+        examples=(_DEMONSTRATION,),
+        temperature=_TEMPERATURE if settings.temperature is None else settings.temperature,
+        max_tokens=settings.max_new_tokens or _TOKENS_PER_QUERY * (count + 1),
+        seed=derive_seed(settings.seed, sample.number),
+        session=str(sample.number),
+    )
+
+
+async def ask(model: Model, request: Request, secrets: Sequence[str]) -> Reply:
+    """Whatever goes wrong is this sample's failure, and stops no other."""
+    try:
+        completion = await model.complete(request)
+    except ContextOverflow:
+        return Reply(problem="the APIs' docs do not fit the model's context")
+    except Exception as error:
+        return Reply(error=redact(one_line(error), secrets))
+    message = completion.message
+    texts = [call.arguments for call in message.calls] or [message.content or ""]
+    # A model without a grammar may make one call for each query, or write the JSON as text.
+    items = [item for text in texts for item in _items(text)]
+    if len(items) > MAX_IN_REPLY:
+        return Reply(texts[0], f"the reply holds more than {MAX_IN_REPLY} queries")
+    if items:
+        return Reply(dump(items))
+    return Reply(texts[0], "the reply reached its token limit" if completion.cut else "the reply holds no query")
+
+
+def read_drafts(sample: Sample, reply: Reply) -> Iterator[Draft]:
+    apis = dict(zip(_named([api.entry for api in sample.apis]), sample.apis, strict=True))
+    for item in _items(reply.text):
+        query, names = (item.get("query"), item.get("apis")) if isinstance(item, dict) else (item, None)
+        if not (isinstance(query, str) and isinstance(names, list) and names):
+            yield Draft(encodable(str(query)), fault="it lacks its text or its APIs")
+            continue
+        query, names = encodable(" ".join(query.split())), list(dict.fromkeys(map(str, names)))
+        relevant = tuple(apis[name] for name in names if name in apis)
+        fault = None
+        if len(relevant) < len(names):
+            fault = "it names an invented API"
+        elif sample.group != "G1" and len({api.entry.tool_name for api in relevant}) < 2:
+            fault = "it needs only one tool"
+        elif not MIN_QUERY <= len(query) < MAX_QUERY:
+            fault = "it is too short" if len(query) < MIN_QUERY else "it is too long"
+        elif any(name in query.lower() for name in apis):
+            fault = "it spells a function's name"
+        yield Draft(query, relevant, fault)
+
+
+def _items(text: str) -> list[Any]:
+    start = re.search(r"[{\[]", text)
+    try:
+        value = read_literal(text[start.start() : literal_end(text, start.start())]) if start else []
+    except ValueError:
+        return []
+    if isinstance(value, dict):
+        value = [value] if "query" in value else value.get("requests")
+    return value if isinstance(value, list) else []
+
+
+def _named(entries: Sequence[ApiEntry]) -> dict[str, ApiEntry]:
+    named: dict[str, ApiEntry] = {}
+    for entry in entries:
+        named[function_name(identifier(entry.api_name), standardize(entry.tool_name), named)] = entry
+    return named
+
+
+def _question(named: dict[str, ApiEntry], count: int, several: bool) -> Message:
+    lines, tool = [], None
+    for name, entry in named.items():
+        if entry.tool_name != tool:
+            tool = entry.tool_name
+            lines.append(f"Tool {tool} ({entry.category_name}). {_brief(entry.tool_description)}".rstrip())
+        parameters = [*(entry.required_parameters or ()), *(entry.optional_parameters or ())][:_MAX_PARAMETERS]
+        takes = [p.name + (f" (such as {_brief(p.default, 40)})" if p.default else "") for p in parameters]
+        about = _brief(entry.api_description) or entry.api_name
+        lines.append(f"- {name}: {about}" + (f" Takes {', '.join(takes)}." if takes else ""))
+    need = " Each must need APIs of at least two tools." if several else ""
+    return Message("user", "\n".join([*lines, f"Write {count} request{'s' * (count > 1)} for these APIs.{need}"]))
+
+
+def _brief(text: object, limit: int = _MAX_DOCS) -> str:
+    return " ".join(str(text or "").split())[:limit]
+
+
+def _object(**properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _demonstration() -> tuple[Message, ...]:
+    def api(tool: str, name: str, about: str, **examples: str) -> ApiEntry:
+        parameters = [Parameter(name=key, default=value) for key, value in examples.items()]
+        names = {"category_name": "Travel", "tool_name": tool, "api_name": name}
+        return ApiEntry.model_validate(names | {"api_description": about, "required_parameters": parameters})
+
+    named = _named(
+        [
+            api("Ferries", "Sailings", "The ferries to an island on a day.", island="Arran", date="2024-05-01"),
+            api("Ferries", "Fares", "The price of tickets.", island="Arran", adults="1"),
+            api("Coast", "Wind", "The wind forecast for a port.", port="Troon"),
+        ]
+    )
+    sailings, fares, wind = named
+    needs = ([sailings, wind], [sailings, fares])
+    requests = [{"apis": apis, "query": query} for apis, query in zip(needs, EXAMPLE_QUERIES, strict=True)]
+    call = Call(_SUBMIT, dump({"requests": requests}), "example01")
+    return _question(named, len(requests), False), assistant(None, call), Message("tool", "Received.", answers=call)
+
+
+_DEMONSTRATION = _demonstration()
