@@ -5,16 +5,15 @@ The wording is found by the shape of what surrounds it; none of it is shipped.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
-
-import ijson
 
 from engine.core.errors import InputError, one_line
 from engine.core.literals import read_literal
 from engine.core.tools import FINISH
 from engine.formats.pack import VERSION
+from engine.toolbench.conversations import stream_records
 
 #: Enough rows to meet every piece of wording; the training file itself is gigabytes.
 MAX_ROWS = 2000
@@ -29,7 +28,7 @@ _CANDIDATES = re.compile(r'\[\n  \{\n    "name": .*\n\]\n', re.DOTALL)
 def import_wording(path: str) -> Fields:
     """From a ToolLLaMA training file or an answer file. Where rows disagree, the commonest wording wins."""
     votes: dict[str, Counter[Any]] = {}
-    for number, row in enumerate(islice(_rows(path), MAX_ROWS), 1):
+    for number, row in enumerate(islice(stream_records(path), MAX_ROWS), 1):
         try:
             found = _from_answer(row["answer_generation"]) if "answer_generation" in row else _from_training(row)
         except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
@@ -40,20 +39,6 @@ def import_wording(path: str) -> Fields:
     if not votes:
         raise InputError(f"{path}: the file holds no conversation")
     return {"version": VERSION} | {name: counter.most_common(1)[0][0] for name, counter in votes.items()}
-
-
-def _rows(path: str) -> Iterator[Any]:
-    try:
-        with open(path, "rb") as stream:
-            head = stream.read(4096)
-            start = len(head) - len(head.removeprefix(b"\xef\xbb\xbf").lstrip())
-            stream.seek(start)
-            prefix = "item" if head[start:].startswith(b"[") else ""
-            yield from ijson.items(stream, prefix, multiple_values=True, use_float=True)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (ijson.JSONError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: not valid JSON: {str(error).splitlines()[0]}") from None
 
 
 def _from_training(row: dict[str, Any]) -> Fields:

@@ -127,7 +127,7 @@ def _from_upstream(record: dict[str, Any], number: int, place: str, wanted: str)
 
 
 def _header(record: dict[str, Any], place: str) -> Header:
-    if record[_MARK] != VERSION:
+    if record[_MARK] not in (VERSION, str(VERSION)):
         raise InputError(f"{place}: version {str(record[_MARK])[:20]} is unknown; this release reads {VERSION}")
     return _validated(Header, record, place)
 
