@@ -18,6 +18,7 @@ _ERRORS_SHOWN = 5
 def register(commands: Any) -> None:
     about = "have a model write queries for sampled APIs, as training and test files"
     parser = commands.add_parser("generate", help=about, description=f"H{about[1:]}.", usage="%(prog)s [FLAG ...]")
+    parser.epilog = "Here --temperature defaults to 0.8, and --max_new_tokens to 256 for each query plus 256."
     add_flags(parser, GenerationSettings)
     parser.set_defaults(run=run)
 

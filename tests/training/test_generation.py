@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,7 @@ from tests.support import authors
 from tests.support.authors import Author, offered, submitted, tool_directory
 from tests.support.scripted import Script, answer
 from tests.support.servers import chat_reply, tool_call
+from tests.support.tiny import save_tiny
 
 QUERY = "Tell me when the next high tide reaches Oban and how deep the harbour will be at that hour"
 
@@ -198,3 +200,12 @@ def test_the_index_finds_what_comparing_all_pairs_finds(texts, threshold):
         else:
             kept.append((index, pairs))
     assert near_duplicates(texts, threshold) == expected
+
+
+def test_the_grammar_holds_a_random_local_model_to_the_offered_apis(run, tmp_path):
+    model = save_tiny(tmp_path / "model")
+    result = run(model_path=model, groups="G1", num_samples=2, queries_per_sample=1, hold_out=0)
+    assert not (result.failed or result.dropped_samples)
+    replies = [json.loads(json.loads(path.read_text())["text"]) for path in (tmp_path / "out/replies").iterdir()]
+    named = [name for (request,) in replies for name in request["apis"]]
+    assert len(named) >= 2 and all(re.fullmatch(r"get_\d_for_tool_\d_\d", name) for name in named)

@@ -15,9 +15,10 @@ from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from engine.models.text import Prompter
 from engine.training.data.preprocess import preprocess
-from engine.training.data.rows import read_header, read_pairs, read_rows, read_trees
+from engine.training.data.rows import digest, read_header, read_pairs, read_rows, read_trees
 from tests.support import scripted
 from tests.support.scripted import Script, answer, call, give_up, reply
+from tests.support.tiny import SMALL, tokenizer
 
 DFS = "DFS_woFilter_w2"
 BREST, OBAN = reply(call("tide", port="Brest"), thought="Brest."), reply(call("tide", port="Oban"), thought="Oban.")
@@ -54,6 +55,15 @@ def test_each_prompt_is_the_one_that_the_search_sent(searched, out, name, kind):
     assert ["Earlier attempts" in row.prompt for row in rows] == [True, False, False]
     assert rows[1].reply == format.supervise(DEPTH.message)
     assert (read_header(out).format, read_header(out).pack) == (name, load_pack())
+
+
+def test_a_model_gives_its_chat_template_and_its_control_tokens(searched, out):
+    run, _ = searched(reply(call("tide", port="<repo_name>")), answer("6"))
+    summary = preprocess(tool_data_dir=run, output_file=out, format="xlam", model_path=SMALL)
+    (row,) = read_rows(out)
+    assert summary.dropped == {"the reply spells a control token": 1}
+    assert row.prompt.endswith("<|im_start|>assistant\n") and "high at <\u200brepo_name>" in row.prompt
+    assert read_header(out).template == digest(tokenizer().hf.chat_template)
 
 
 def test_without_hints_each_row_extends_the_last(searched, out):
