@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import ray
 from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
 from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.distributed.cluster import ray_session
-from engine.distributed.serving import ServedModel, _listen_on_loopback_only, _serve_is_running, deployed
+from engine.distributed.replicas import listen_on_loopback_only, serve_is_running
+from engine.distributed.resources import gpu_replicas
+from engine.distributed.serving import ServedModel, deployed
 from engine.runs.assembly import build_model
 from engine.runs.plan import LOCAL
 from engine.runs.virtual import VirtualPlan, listen
@@ -25,7 +26,7 @@ class VirtualReplica:
     """There is only one, so that equal requests meet and share a reply."""
 
     def __init__(self, virtual: VirtualPlan, handle: Any) -> None:
-        _listen_on_loopback_only()
+        listen_on_loopback_only()
         remote = virtual.simulates and virtual.plan.remote
         self._service = virtual.build(build_model(virtual.plan) if remote else handle and ServedModel(handle))
 
@@ -63,7 +64,7 @@ def served(virtual: VirtualPlan, host: str, port: int) -> Iterator[str]:
 
 def _start_serve(host: str, port: int, stack: ExitStack, embedded: bool) -> str:
     """A cluster has one HTTP address for Serve, which whoever started Serve has chosen."""
-    if _serve_is_running():
+    if serve_is_running():
         if not serve.status().proxies:
             raise InputError("Serve runs on this cluster without HTTP; try again later, or use --ray_address local")
         return f"{ROUTE}, at the HTTP address of the cluster's Serve"
@@ -83,11 +84,9 @@ def _hosts_model(virtual: VirtualPlan) -> bool:
 
 
 def _model(virtual: VirtualPlan, embedded: bool) -> Any:
-    plan, gpus = virtual.plan, int(ray.cluster_resources().get("GPU", 0))
-    gpu = plan.backbone == LOCAL and (plan.settings.device == "cuda" or (plan.settings.device == "auto" and gpus > 0))
-    replicas = plan.settings.num_replicas or (max(gpus, 1) if gpu else 1)
-    if gpu and embedded and replicas > gpus:
-        raise InputError(f"the model needs {replicas} GPU(s), one for each replica, and this machine has {gpus}")
+    plan = virtual.plan
+    device = plan.settings.device if plan.backbone == LOCAL else "cpu"
+    gpu, replicas = gpu_replicas(device, plan.settings.num_replicas, embedded, "the model")
     return deployed(plan, f"{_NAME}-model", replicas=replicas, gpu=gpu, in_flight=_IN_FLIGHT, clean_up=not embedded)
 
 

@@ -1,0 +1,117 @@
+"""What every Ray Serve deployment here shares: its options, its life, and how errors and deaths reach a client."""
+
+import asyncio
+import math
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+
+from engine.core.errors import InputError, Outage, ToolgroveError, one_line
+
+_REPLICA_DEATHS = 3
+
+
+def deployment(replica: type, name: str, *, replicas: int = 1, gpu: bool = False, **options: Any) -> Any:
+    """Replicas reserve no CPU, so they leave room for Ray Data on two cores."""
+    return serve.deployment(
+        replica,
+        name=name,
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": 0, "num_gpus": int(gpu)},
+        graceful_shutdown_timeout_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        **options,
+    )
+
+
+@contextmanager
+def running(application: Any, name: str, *, route: str | None = None, clean_up: bool) -> Iterator[Any]:
+    """Yield a handle to an application whose replica has `load_error`. A `route` needs `http_proxy` first."""
+    ours = not serve_is_running()
+    try:
+        if ours:
+            serve.start(proxy_location="Disabled")
+        handle = serve.run(application, name=name, route_prefix=route)
+        if error := handle.load_error.remote().result():
+            raise error
+        yield handle
+    finally:
+        if clean_up:
+            with suppress(Exception):
+                serve.delete(name)
+                if ours and not serve.status().applications:
+                    serve.shutdown()
+
+
+@contextmanager
+def http_proxy(host: str, port: int, *, embedded: bool) -> Iterator[str]:
+    """Yields where Serve answers. A cluster has one such address, which whoever started Serve has chosen."""
+    if serve_is_running():
+        if not serve.status().proxies:
+            raise InputError("Serve runs on this cluster without HTTP; try again later, or use --ray_address local")
+        yield "the cluster's Serve, at "
+        return
+    if embedded:
+        try:
+            with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+                port = probe.getsockname()[1]
+        except (OSError, OverflowError) as error:
+            raise InputError(f"cannot listen on {host}, port {port}: {one_line(error)}") from None
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+    try:
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        with suppress(Exception):
+            if not embedded and not serve.status().applications:
+                serve.shutdown()
+
+
+def serve_is_running() -> bool:
+    return any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
+
+
+async def ask_replica(send: Callable[[], Any], owner: str) -> Any:
+    """Raises an error that came back as a value. Serve does not retry what a dead replica held, so this does."""
+    for attempt in range(_REPLICA_DEATHS):
+        response = send()
+        try:
+            result = await response
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+        except ray.exceptions.RayActorError:
+            await asyncio.sleep(attempt + 1)
+            continue
+        if isinstance(result, ToolgroveError):
+            raise result
+        return result
+    raise Outage(f"{owner}'s replica died {_REPLICA_DEATHS} times during one request")
+
+
+def sendable(error: Exception) -> ToolgroveError:
+    """Errors go back as values: Serve would retry a failed constructor, and wrap the rest in tracebacks."""
+    return error if isinstance(error, ToolgroveError) else ToolgroveError(one_line(error))
+
+
+def thread_share(replicas: int) -> int:
+    """This replica's share of its node's cores. Ray would leave it one thread."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    here = next(node for node in nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    physical = psutil.cpu_count(logical=False) or 1
+    cores = min(int(here["Resources"].get("CPU", physical)), physical)
+    return max(cores // math.ceil(replicas / len(nodes)), 1)
+
+
+def listen_on_loopback_only() -> None:
+    """Serve opens a replica's gRPC port on every interface, even where the node has only loopback."""
+    from ray.serve._private import replica
+
+    bind = getattr(replica, "add_port_to_grpc_server", None)
+    if bind and ray.util.get_node_ip_address() == "127.0.0.1":
+        replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
