@@ -39,11 +39,11 @@ def infer(
                 show(record)
 
             if job.plan.settings.local:
-                run_to_end(run_here(job.plan, job.store, pending, report))
+                run_to_end(run_here(job.plan, job.store, pending, report, job.corpus))
             else:
                 from engine.distributed.job import run_on_ray
 
-                run_on_ray(job.plan, job.store, pending, report)
+                run_on_ray(job.plan, job.store, pending, report, job.corpus)
     ordered = [records.get(task.id) or Record(query_id=task.id, status="missing") for task in job.tasks]
     write_parquet(job.store, ordered)
     return Run(job.store, ordered, resumed=len(job.finished), seconds=time.monotonic() - started)

@@ -6,14 +6,19 @@ import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
 import ray.data
 
-from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.distributed.cluster import ray_session
+from engine.distributed.embedding import embed_on_ray
+from engine.distributed.resources import gpu_count, gpu_replicas, ray_failures
+from engine.distributed.retriever import deployed_retriever
 from engine.distributed.serving import deployed
+from engine.retrieval.lookup import Retriever
+from engine.runs.corpus import Corpus
 from engine.runs.episode import DEFAULT_IN_FLIGHT
 from engine.runs.plan import LOCAL, Plan
 
@@ -29,6 +34,7 @@ class Fleet:
     handle: Any
     in_flight: int
     actors: int
+    retriever: Retriever | None = None
 
     @property
     def slots(self) -> int:
@@ -58,30 +64,27 @@ class Fleet:
 
 
 @contextmanager
-def fleet_for(plan: Plan, folder: str, count: int) -> Iterator[Fleet]:
+def fleet_for(plan: Plan, folder: str, count: int, corpus: Corpus | None = None) -> Iterator[Fleet]:
     """Start or join Ray, and deploy the model for `count` items. Ray's own errors become one line."""
     settings = plan.settings
     with ray_session(settings.ray_address) as embedded, ExitStack() as stack:
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        gpu = plan.backbone == LOCAL and (settings.device == "cuda" or (settings.device == "auto" and gpus > 0))
-        replicas = settings.num_replicas or (max(gpus, 1) if gpu else 1)
-        # A cluster may yet scale up to what is asked; an embedded Ray cannot.
-        if gpu and embedded and replicas > gpus:
-            raise InputError(f"the model needs {replicas} GPU(s), one for each replica, and this machine has {gpus}")
+        device = settings.device if plan.backbone == LOCAL else "cpu"
+        gpu, replicas = gpu_replicas(device, settings.num_replicas, embedded, "the model")
         in_flight = min(settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * replicas, count)
         actors = min(settings.num_actors or math.ceil(in_flight / IN_FLIGHT_PER_ACTOR), in_flight)
-        try:
-            handle = None
+        # Named after the folder, so that a rerun replaces what a killed driver left on the cluster.
+        name = "toolgrove-" + hashlib.sha256(folder.encode()).hexdigest()[:12]
+        with ray_failures("the run", secrets=plan.secrets(), advice="; run the command again to resume"):
+            handle = retriever = None
+            if corpus:
+                # Before the model takes the GPUs.
+                index = corpus.index(partial(embed_on_ray, options=corpus.options, address=None))
+                spare = settings.device != "cpu" and gpu_count() > gpu * replicas
+                retriever = stack.enter_context(
+                    deployed_retriever(index, f"{name}-retriever", gpu=spare, clean_up=not embedded)
+                )
             if not plan.remote:
-                # Named after the folder, so that a rerun replaces what a killed driver left on the cluster.
-                name = "toolgrove-" + hashlib.sha256(folder.encode()).hexdigest()[:12]
                 handle = stack.enter_context(
                     deployed(plan, name, replicas=replicas, gpu=gpu, in_flight=in_flight, clean_up=not embedded)
                 )
-            yield Fleet(handle, in_flight, actors)
-        except ToolgroveError:
-            raise
-        except Exception as error:
-            last = one_line(ToolgroveError(str(error).strip().rpartition("\n")[2]))
-            cause = redact(f"{type(error).__name__}: {last}", plan.secrets())
-            raise ToolgroveError(f"Ray stopped the run ({cause}); run the command again to resume") from error
+            yield Fleet(handle, in_flight, actors, retriever)

@@ -12,6 +12,7 @@ import ray
 from engine.core.task import Binding, Task
 from engine.distributed.fleet import Fleet
 from engine.distributed.serving import ServedModel
+from engine.retrieval.lookup import Retriever
 from engine.runs.assembly import build_model
 from engine.runs.episode import Episodes
 from engine.runs.plan import Plan
@@ -26,11 +27,18 @@ class SearchActor:
     """A row holds a task less its tools, and their places in `bindings`: queries share few distinct tools."""
 
     def __init__(
-        self, plan: Plan, store: RunStore, bindings: list[Binding], handle: Any, in_flight: int, pacer: Pacer | None
+        self,
+        plan: Plan,
+        store: RunStore,
+        bindings: list[Binding],
+        handle: Any,
+        in_flight: int,
+        pacer: Pacer | None,
+        retriever: Retriever | None,
     ) -> None:
         self._store = store
         self._bindings = bindings
-        self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan), pacer)
+        self._episodes = Episodes(plan, store, ServedModel(handle) if handle else build_model(plan), pacer, retriever)
         self._in_flight = in_flight
         self._slots = asyncio.Semaphore(in_flight)
         self._gathering = asyncio.Lock()
@@ -76,4 +84,5 @@ def search_all(
     bindings = {id(binding): binding for task in tasks for binding in task.bindings}
     places = {key: place for place, key in enumerate(bindings)}
     items = [(replace(task, bindings=()), [places[id(b)] for b in task.bindings]) for task in tasks]
-    return fleet.map(SearchActor, (plan, store, list(bindings.values()), fleet.handle, fleet.slots, pacer), items)
+    arguments = plan, store, list(bindings.values()), fleet.handle, fleet.slots, pacer, fleet.retriever
+    return fleet.map(SearchActor, arguments, items)

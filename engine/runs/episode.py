@@ -8,15 +8,20 @@ from contextlib import suppress
 from engine.core.errors import one_line, redact
 from engine.core.literals import encodable
 from engine.core.model import Model, close
-from engine.core.task import Task
+from engine.core.task import Binding, Task
+from engine.core.tools import Environment
+from engine.retrieval.lookup import Lookup, Retriever
 from engine.runs.assembly import build_model, build_rules
 from engine.runs.cases import CaseTools
+from engine.runs.corpus import Corpus
 from engine.runs.equipment import Equipment
+from engine.runs.finding import Finder, offered
 from engine.runs.folder import StorageError
 from engine.runs.journal import Journal
 from engine.runs.plan import Plan
 from engine.runs.records import Record
 from engine.runs.store import RunStore
+from engine.search.budget import Counts
 from engine.search.expand import Search
 from engine.search.finish import final_answer
 from engine.search.strategies import solve, strategy_for
@@ -24,6 +29,7 @@ from engine.tasks.registry import load_suite
 from engine.tasks.scoring import matches
 from engine.toolbench.answers import answer_file
 from engine.tools.rates import Pacer
+from engine.tools.toolbox import Toolbox
 
 DEFAULT_IN_FLIGHT = 16
 
@@ -31,7 +37,10 @@ DEFAULT_IN_FLIGHT = 16
 class Episodes:
     """The `pacer` holds the rate limits across processes. Without one they hold in this process."""
 
-    def __init__(self, plan: Plan, store: RunStore, model: Model, pacer: Pacer | None = None) -> None:
+    def __init__(
+        self, plan: Plan, store: RunStore, model: Model, pacer: Pacer | None = None, retriever: Retriever | None = None
+    ) -> None:
+        self._retriever = retriever
         self._plan = plan
         self._store = store
         self._model = model
@@ -44,14 +53,15 @@ class Episodes:
     async def run(self, task: Task) -> Record:
         """Whatever goes wrong is recorded as this query's failure, and stops no other."""
         started = time.monotonic()
-        case = CaseTools(self._suite, task) if self._suite else None
-        toolbox = self._tools.toolbox(task, case)
-        guarded = self._tools.irreversible(task)
-        journal = Journal(self._store.folder, task.id, self._model, toolbox, guarded) if guarded else None
-        search = Search(task, journal or self._model, journal or toolbox, self._plan.pack, self._rules)
+        counts, toolbox = Counts(), None
         try:
-            if journal:
-                await asyncio.to_thread(journal.load)
+            if self._retriever:
+                hits = await self._retriever.retrieve(Lookup(task.query, self._plan.settings.retrieved_api_nums))
+                task = offered(task, hits, compat=self._plan.compat)
+            case = CaseTools(self._suite, task) if self._suite else None
+            toolbox = self._tools.toolbox(task, case)
+            search = await self._search(task, toolbox)
+            counts = search.meter.counts
             outcome = await solve(search, self._strategy)
             reply = outcome.answer.reply if outcome.answer else None
             text = encodable(final_answer(reply.calls[-1])) if reply else None
@@ -64,7 +74,7 @@ class Episodes:
                 solved=score.solved if score else None if task.expected is None else matches(text, task.expected),
                 score=score,
                 seconds=time.monotonic() - started,
-                counts=search.meter.counts,
+                counts=counts,
             )
             return await asyncio.to_thread(self._store.save, record, answer_file(search, self._strategy, outcome))
         except Exception as error:
@@ -73,22 +83,43 @@ class Episodes:
                 status="failed",
                 error=encodable(redact(one_line(error), self._secrets)),
                 seconds=time.monotonic() - started,
-                counts=search.meter.counts,
+                counts=counts,
             )
             with suppress(StorageError):
                 await asyncio.to_thread(self._store.save, record)
             return record
         finally:
-            await toolbox.aclose()
+            if toolbox:
+                await toolbox.aclose()
+
+    async def _search(self, task: Task, toolbox: Toolbox) -> Search:
+        settings, model = self._plan.settings, self._model
+        environment: Environment = toolbox
+        guarded = self._tools.irreversible(task.bindings)
+        if guarded or settings.tool_lookups:
+            model = environment = journal = Journal(self._store.folder, task.id, model, toolbox, guarded)
+            await asyncio.to_thread(journal.load)
+
+        def add(binding: Binding) -> None:
+            toolbox.add(binding)
+            guarded.update(self._tools.irreversible([binding]))
+
+        if self._retriever and settings.tool_lookups:
+            limits = {"top_k": settings.retrieved_api_nums, "lookups": settings.tool_lookups}
+            environment = Finder(environment, task.bindings, add, self._retriever, **limits)
+        return Search(task, model, environment, self._plan.pack, self._rules)
 
     async def aclose(self) -> None:
         await self._tools.aclose()
         await close(self._model)
 
 
-async def run_here(plan: Plan, store: RunStore, tasks: Iterable[Task], report: Callable[[Record], None]) -> None:
+async def run_here(
+    plan: Plan, store: RunStore, tasks: Iterable[Task], report: Callable[[Record], None], corpus: Corpus | None = None
+) -> None:
     """Run the tasks in this process, many at a time."""
-    episodes = Episodes(plan, store, build_model(plan))
+    retriever = corpus.index().searcher() if corpus else None
+    episodes = Episodes(plan, store, build_model(plan), retriever=retriever)
     queue = iter(tasks)
 
     async def work() -> None:

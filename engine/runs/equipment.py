@@ -1,7 +1,9 @@
 """What the searches of one process share in order to call tools."""
 
+from collections.abc import Iterable
+
 from engine.core.model import Model, close
-from engine.core.task import Task
+from engine.core.task import Binding, Task
 from engine.core.tools import Effect
 from engine.runs import cases
 from engine.runs.assembly import build_model
@@ -52,10 +54,10 @@ class Equipment:
             setting=[repr(task.case.setup)] if task.case else (),
         )
 
-    def irreversible(self, task: Task) -> set[str]:
-        """The names of the task's tools whose calls really happen, and cannot be undone."""
+    def irreversible(self, bindings: Iterable[Binding]) -> set[str]:
+        """The names of the tools whose calls really happen, and cannot be undone."""
         live = set() if self._settings.replay else {*self.sources, cases.SOURCE}
-        return {b.spec.name for b in task.bindings if b.spec.effect == Effect.IRREVERSIBLE and b.source in live}
+        return {b.spec.name for b in bindings if b.spec.effect == Effect.IRREVERSIBLE and b.source in live}
 
     async def aclose(self) -> None:
         for resource in (*self.sources.values(), self._own_model):

@@ -7,11 +7,12 @@ from typing import Any
 
 from engine.core.task import Task
 from engine.models.checkpoint import fingerprint
+from engine.runs.corpus import Corpus
 from engine.runs.plan import Plan
 from engine.tools.loading import Reference
 
 
-def run_identity(plan: Plan, model: str, tasks: Sequence[Task]) -> dict[str, Any]:
+def run_identity(plan: Plan, model: str, tasks: Sequence[Task], corpus: Corpus | None = None) -> dict[str, Any]:
     """`model` is the plan's `model_identity`."""
     settings, suite = plan.settings, plan.suite
     return settings.pinned() | {
@@ -24,9 +25,17 @@ def run_identity(plan: Plan, model: str, tasks: Sequence[Task]) -> dict[str, Any
         "simulator": plan.simulator and model_identity(plan.simulator),
         "task": suite and (_task_name(settings.task) if isinstance(settings.task, str) else "custom"),
         "task_code": suite and _code_identity(suite if isinstance(suite, Reference) else suite.draw),
+        "corpus": corpus and _digest(repr((each.raw, each.binding, each.listed)) for each in corpus.documents),
+        "retriever": corpus and _retriever_identity(corpus),
         # A suite draws the same first cases however many it draws, so a rerun may ask for more.
         "queries_and_api_docs": _digest(map(repr, tasks[:1] if suite else tasks)),
     }
+
+
+def _retriever_identity(corpus: Corpus) -> str:
+    options = corpus.options
+    reranker = f" + {fingerprint(options.reranker)}" if options.reranker else ""
+    return f"{options.identity}{reranker}, {options.style}, {options.ranking}"
 
 
 def _task_name(task: str) -> str:

@@ -6,8 +6,19 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 #: In the order of the help.
-GROUPS = ("files", "tasks", "search", "model", "local model", "remote model", "tools", "recordings", "running")
-FILES, TASKS, SEARCH, MODEL, LOCAL, REMOTE, TOOLS, RECORDINGS, RUNNING = GROUPS
+GROUPS = (
+    "files",
+    "tasks",
+    "search",
+    "model",
+    "local model",
+    "remote model",
+    "tools",
+    "retrieval",
+    "recordings",
+    "running",
+)
+FILES, TASKS, SEARCH, MODEL, LOCAL, REMOTE, TOOLS, RETRIEVAL, RECORDINGS, RUNNING = GROUPS
 
 AS_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 PathText = Annotated[str, AS_PATH]

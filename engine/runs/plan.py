@@ -84,6 +84,8 @@ class Plan:
 
 def plan_tools(settings: Settings) -> Plan:
     """The part of a plan that says what a model is shown. It names no model yet."""
+    if settings.open_domain:
+        settings = _sort_corpus(settings)
     changed: dict[str, Any] = {
         name: os.path.abspath(os.path.expanduser(value))
         for name in ("tool_root_dir", "response_schema_dir", "record", "replay")
@@ -103,6 +105,17 @@ def plan_tools(settings: Settings) -> Plan:
         tools=tuple(portable(tools, Overrides(settings.effects))),
         suite=suite,
     )
+
+
+def _sort_corpus(settings: Settings) -> Settings:
+    """Move the Python, OpenAPI and MCP sources of `corpus` to their own settings, and leave it the files."""
+    from engine.retrieval.corpus import kind_of
+
+    sources = {"corpus": [], "tools": [*settings.tools], "openapi": [*settings.openapi], "mcp": [*settings.mcp]}
+    for source in filter(None, (settings.corpus_tsv_path, *settings.corpus)):
+        if source not in (own := sources[kind_of(source)]):
+            own.append(source)
+    return settings.model_copy(update={**sources, "corpus_tsv_path": None, "retrieve": True})
 
 
 def model_fields(settings: Settings) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from engine.core.errors import InputError
 from engine.core.task import Task
 from engine.runs.assembly import settle_format
 from engine.runs.cases import suite_tasks
+from engine.runs.corpus import Corpus, plan_corpus
 from engine.runs.folder import Folder
 from engine.runs.identity import model_identity, run_identity
 from engine.runs.plan import CHAT, Plan, model_fields, plan_tools
@@ -25,12 +26,13 @@ MAX_CHAT_TOOLS = 128
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """`finished` holds the records of the tasks that an earlier run has answered."""
+    """`finished` holds the records of the tasks that an earlier run has answered. An open-domain run has a `corpus`."""
 
     plan: Plan
     store: RunStore
     tasks: list[Task]
     finished: dict[str, Record]
+    corpus: Corpus | None = None
 
     @property
     def pending(self) -> list[Task]:
@@ -46,16 +48,19 @@ def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None =
         refuse_if_temporary("--record", Folder(settings.record))
     plan = list_sources(plan_tools(settings))
     settings = plan.settings
+    corpus = plan_corpus(plan)
     tasks, source = _tasks(plan, queries)
     plan = replace(plan, **model_fields(settings))
-    _check_tools(plan, tasks, source)
+    _check_tools(plan, tasks, source, corpus)
     model = model_identity(plan)
     plan = plan_simulation(settle_format(plan), read=source == settings.input_query_file)
-    identity = run_identity(plan, model, tasks)
+    if corpus and settings.simulate:
+        plan = replace(plan, samples=corpus.samples())
+    identity = run_identity(plan, model, tasks, corpus)
     tasks = tasks[: settings.limit]
     store.open(identity, [task.id for task in tasks], overwrite=settings.overwrite)
     start_recording(plan)
-    return Job(plan, store, tasks, store.finished(task.id for task in tasks))
+    return Job(plan, store, tasks, store.finished(task.id for task in tasks), corpus)
 
 
 def _tasks(plan: Plan, queries: Iterable[str | dict[str, Any]] | None) -> tuple[list[Task], str]:
@@ -97,15 +102,18 @@ def plan_simulation(plan: Plan, *, read: bool) -> Plan:
         raise InputError(f"{settings.simulator}: {error}") from None
 
 
-def _check_tools(plan: Plan, tasks: Sequence[Task], source: str) -> None:
-    check = source_checker(plan)
-    plan.overrides.check(binding.spec.name for task in tasks for binding in task.bindings)
+def _check_tools(plan: Plan, tasks: Sequence[Task], source: str, corpus: Corpus | None) -> None:
+    settings, check = plan.settings, source_checker(plan)
+    findable = corpus.bindings if corpus else []
+    plan.overrides.check(binding.spec.name for own in (findable, *(t.bindings for t in tasks)) for binding in own)
+    found = min(settings.retrieved_api_nums * (1 + settings.tool_lookups), len(findable)) + bool(settings.tool_lookups)
+    advice = "lower --retrieved_api_nums or --tool_lookups" if corpus else "narrow them with a retriever: see --corpus"
     for task in tasks:
         place = f"{source}: query {task.id}"
-        if plan.backbone == CHAT and len(task.bindings) >= MAX_CHAT_TOOLS:
+        if plan.backbone == CHAT and len(task.bindings) + found >= MAX_CHAT_TOOLS:
             raise InputError(
-                f"{place}: it has {len(task.bindings) + 1} tools with Finish, and a chat endpoint takes "
-                f"{MAX_CHAT_TOOLS}; narrow them with a retriever first"
+                f"{place}: it has {len(task.bindings) + found + 1} tools with Finish, and a chat endpoint takes "
+                f"{MAX_CHAT_TOOLS}; {advice}"
             )
         try:
             for binding in task.bindings:

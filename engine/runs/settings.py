@@ -12,7 +12,7 @@ from engine.core.errors import InputError, one_line
 from engine.core.files import read_yaml
 from engine.models.remote.keys import Key
 from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RUNNING, SEARCH, TASKS, PathText, free, option
-from engine.runs.tool_settings import ToolSettings
+from engine.runs.retrieval_settings import RetrievalSettings
 from engine.search.strategies import strategy_for
 from engine.tasks.registry import BUILT_IN
 from engine.tasks.suite import MAX_CASES, Suite
@@ -30,7 +30,7 @@ _ENVIRONMENT = {
 }
 
 
-class Settings(ToolSettings):
+class Settings(RetrievalSettings):
     input_query_file: PathText | None = free(FILES, "queries, as JSON or JSON Lines")
     output_answer_file: PathText | None = free(FILES, "the run's folder: a path, or a URI such as s3://…")
     limit: int | None = free(FILES, "run only the first so many queries", ge=1)

@@ -24,7 +24,7 @@ _FINISH = {FINISH: None}
 
 def resolve_tasks(queries: Iterable[Query], plan: Plan, source: str) -> list[Task]:
     """`source` names the query file in messages."""
-    resolver = _Resolver(plan)
+    resolver = Resolver(plan)
     tasks = []
     for query in queries:
         try:
@@ -41,10 +41,10 @@ def unknown_tool(name: str, names: Collection[str]) -> str:
 
 def bind_entries(entries: Iterable[ApiEntry], plan: Plan) -> list[Binding]:
     """Every tool that has a name of its own, and then these APIs."""
-    return _Resolver(plan).everything(entries)
+    return Resolver(plan).everything(entries)
 
 
-class _Resolver:
+class Resolver:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         root = plan.settings.tool_root_dir
@@ -56,7 +56,12 @@ class _Resolver:
         self._intern = cache(lambda text: text)
 
     def task(self, query: Query) -> Task:
-        """A query gets its `api_list` and its `tools`; with neither, it gets every tool that has a name of its own."""
+        """A query gets its `api_list` and its `tools`; with neither, it gets every tool that has a name of its own.
+
+        In an open-domain run it gets only its `tools` here, and the rest when its search starts.
+        """
+        if self._plan.settings.open_domain:
+            query = query.model_copy(update={"api_list": None, "tools": query.tools or []})
         bindings: dict[str, Binding] = {}
         for name in self._named if query.tools is None and not query.api_list else query.tools or ():
             if name not in self._named:
@@ -65,26 +70,29 @@ class _Resolver:
         listed = {(e.category_name, e.tool_name, e.api_name): e for e in query.api_list or ()}
         entries = [self._directory.document(e) if self._directory else e for e in listed.values()]
         for entry in entries:
-            binding = self._bind(entry, bindings)
+            binding = self.bind(entry, bindings, self.function_for(entry))
             bindings[binding.spec.name] = binding
         if not bindings and query.tools is None:
-            raise InputError("it has no api_list, and no --tools are given")
+            raise InputError("it has no api_list, and no --tools are given, nor a --corpus to retrieve from")
         text = self._intern(overview(entries, compat=self._plan.compat))
         return Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected)
 
     def everything(self, entries: Iterable[ApiEntry]) -> list[Binding]:
         bindings = dict(self._named)
         for entry in entries:
-            binding = self._bind(entry, bindings)
+            binding = self.bind(entry, bindings, self.function_for(entry))
             if binding.source != python.SOURCE:
                 bindings[binding.spec.name] = binding
         return list(bindings.values())
 
-    def _bind(self, entry: ApiEntry, taken: dict[str, Any]) -> Binding:
-        """A Python function named `<api>_for_<tool>` or `<api>` serves the API, and can document it too."""
+    def function_for(self, entry: ApiEntry, *, by_api_name: bool = True) -> Binding | None:
+        """The Python function that serves an API: one named `<api>_for_<tool>`, or else `<api>`."""
         api = identifier(entry.api_name)
-        names = (f"{api}_for_{standardize(entry.tool_name)}", api)
-        function = next((self._python[name] for name in names if name in self._python), None)
+        function = self._python.get(f"{api}_for_{standardize(entry.tool_name)}")
+        return function or (self._python.get(api) if by_api_name else None)
+
+    def bind(self, entry: ApiEntry, taken: dict[str, Any], function: Binding | None) -> Binding:
+        """A `function` that serves the API can document it too."""
         if not entry.documented and function is None:
             where = (
                 f"{self._directory.file_of(entry)} does not exist or does not list it"

@@ -8,7 +8,7 @@ from engine.core.literals import dump
 from engine.core.messages import Call, Message
 from engine.core.model import Completion, Model, Request
 from engine.core.task import Task, derive_seed
-from engine.core.tools import FINISH, GIVE_ANSWER, Code, Effect, Environment, Observation
+from engine.core.tools import FINISH, GIVE_ANSWER, Code, Effect, Environment, Observation, ToolSpec
 from engine.core.tree import Node
 from engine.formats.pack import Pack, fill
 from engine.search.budget import BudgetSpent, Meter
@@ -37,12 +37,16 @@ class Search:
         self.rules = rules
         self.meter = Meter(rules.budget, discard_last=rules.compat)
         self.root = self.floor = Node(messages=pack.opening(task.query, task.overview))
-        self.tools = (*environment.tools, pack.finish_tool())
         self._model = model
         self._observer = observer or Observer()
         self._environment = environment
-        self._specs = {tool.name: tool for tool in environment.tools}
+        self._finish = pack.finish_tool()
         self._examples = pack.exchanges()
+
+    @property
+    def tools(self) -> tuple[ToolSpec, ...]:
+        """What is offered now. An environment may gain tools on the way."""
+        return (*self._environment.tools, self._finish)
 
     def request(self, node: Node, hint: Message | None = None) -> Request:
         """The request for the next child of `node`. Its seed depends on the child's place alone."""
@@ -88,7 +92,8 @@ class Search:
         earlier = sum(len(step.results) for step in node.path())
         calls = tuple(replace(call, id=f"call{earlier + i:05}") for i, call in enumerate(reply.calls, 1))
         reply = replace(reply, calls=calls)
-        step = Calls(self._environment, self._specs, self.meter, self.rules, node.state())
+        specs = {tool.name: tool for tool in self._environment.tools}
+        step = Calls(self._environment, specs, self.meter, self.rules, node.state())
         try:
             await step.run(calls, cut=completion.cut)
         except (BudgetSpent, asyncio.CancelledError):

@@ -83,6 +83,11 @@ class Toolbox:
         self._setting = setting
         self._states: dict[Toolset, State] = {}
 
+    def add(self, binding: Binding) -> None:
+        """Offer one more tool, under a name that is not taken."""
+        self.tools.append(binding.spec)
+        self._bindings[binding.spec.name] = binding
+
     async def call(self, name: str, arguments: dict[str, Any], after: Sequence[Change] = ()) -> Observation:
         binding = self._bindings[name]
         arguments = _as_known(binding, arguments)

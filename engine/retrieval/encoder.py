@@ -1,0 +1,75 @@
+"""The models of a retriever, through sentence-transformers: an encoder, and a cross-encoder that reranks."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sentence_transformers
+import torch
+import transformers
+
+from engine.core.errors import InputError, one_line
+from engine.core.literals import encodable
+from engine.models.local.linear import speed_up_linears
+
+# No model reads further, and a tokenizer would still work through all of it.
+_MAX_CHARACTERS = 32_768
+
+
+class Encoder:
+    """Gives unit vectors, one row for each text."""
+
+    def __init__(self, path: str, device: str = "auto", threads: int | None = None, *, trainable: bool = False) -> None:
+        if threads:
+            torch.set_num_threads(threads)
+        self.model = _load(sentence_transformers.SentenceTransformer, path, device)
+        if not trainable:
+            speed_up_linears(self.model)
+        self.on_gpu: bool = self.model.device.type == "cuda"
+        self._batch_size = 256 if self.on_gpu else 32
+
+    def questions(self, texts: Sequence[str]) -> np.ndarray:
+        return self._encode(self.model.encode_query, texts)
+
+    def documents(self, texts: Sequence[str]) -> np.ndarray:
+        return self._encode(self.model.encode_document, texts)
+
+    def _encode(self, method: Any, texts: Sequence[str]) -> np.ndarray:
+        vectors = method(
+            [readable(text) for text in texts],
+            batch_size=self._batch_size,
+            normalize_embeddings=True,
+            show_progress_bar=False,
+        )
+        if not np.isfinite(vectors).all():
+            raise InputError("the retrieval model gives vectors that are not numbers; its weights are damaged")
+        return np.asarray(vectors, np.float32)
+
+
+class Reranker:
+    def __init__(self, path: str, device: str = "auto") -> None:
+        self._model = _load(sentence_transformers.CrossEncoder, path, device)
+        if self._model.num_labels != 1:
+            raise InputError(f"{path}: a reranker must give one score for a pair, not {self._model.num_labels}")
+        speed_up_linears(self._model)
+
+    def logits(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+        texts = [(readable(question), readable(document)) for question, document in pairs]
+        return self._model.predict(texts, activation_fn=torch.nn.Identity(), show_progress_bar=False)
+
+
+def readable(text: str) -> str:
+    return encodable(text[:_MAX_CHARACTERS])
+
+
+def _load(kind: Any, path: str, device: str) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: this process sees no GPU")
+    try:
+        return kind(path, device="cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+    except Exception as error:
+        raise InputError(f"{path}: cannot be loaded: {one_line(error)}") from None

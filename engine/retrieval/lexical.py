@@ -1,0 +1,104 @@
+"""BM25 over an API's words, its tool's words and the letters of its name; and plain BM25, to compare with."""
+
+from collections.abc import Iterable, Sequence
+
+import bm25s
+import numpy as np
+import scipy.sparse
+import Stemmer
+
+from engine.retrieval.documents import Document, spaced
+from engine.retrieval.text import letter_runs, stems
+
+_MAX_FIELD = 2000
+_MAX_EXAMPLE = 100
+# A best match that scores less than this many of the rarest terms may be chance, and is not scaled up to 1.
+_SURE_TERMS = 1.5
+_SURE_RUNS = 3.0
+
+
+class Bm25:
+    """Scores many queries in one sparse product. A term counts once, however often a query repeats it."""
+
+    def __init__(self, documents: Sequence[list[str]], k1: float) -> None:
+        #: The weight of a term that one document has.
+        self.rarest = float(np.log1p((len(documents) - 0.5) / 1.5))
+        self._columns: dict[str, int] = {}
+        self._weights = scipy.sparse.csr_array((0, len(documents)), dtype=np.float32)
+        if any(documents):
+            index = bm25s.BM25(k1=k1)
+            index.index(documents, create_empty_token=False, show_progress=False)
+            self._columns = index.vocab_dict
+            arrays = (index.scores["data"], index.scores["indices"], index.scores["indptr"])
+            self._weights = scipy.sparse.csr_array(arrays, shape=(len(self._columns), len(documents)))
+
+    def scores(self, queries: Sequence[Iterable[str]]) -> np.ndarray:
+        """One row for each query, and one column for each document."""
+        rows = [{self._columns[term] for term in query if term in self._columns} for query in queries]
+        terms = sorted(set().union(*rows))
+        present = np.array([[term in row for row in rows] for term in terms], np.float32).reshape(-1, len(rows))
+        return (self._weights[terms].T @ present).T
+
+
+class Lexicon:
+    """Each score is a share of the whole question's best, so it lies between 0 and 1."""
+
+    def __init__(self, documents: Sequence[Document], tool_of: np.ndarray) -> None:
+        terms = [_terms(document) for document in documents]
+        tools: list[list[str]] = [[] for _ in range(tool_of.max() + 1)]
+        for tool, own in zip(tool_of, terms, strict=True):
+            tools[tool] += own
+        self._words = Bm25(terms, k1=2.5)
+        self._tools = Bm25(tools, k1=2.5)
+        self._names = Bm25([letter_runs(spaced(" ".join(document.label))) for document in documents], k1=1.2)
+
+    def scores(self, parts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each part against each API's words and against its name, and all parts against each tool."""
+        words = [stems(part) for part in parts]
+        return (
+            _shares(self._words, words, _SURE_TERMS)[1:],
+            _shares(self._names, [letter_runs(part) for part in parts], _SURE_RUNS)[1:],
+            _shares(self._tools, [[word for part in words for word in part]], _SURE_TERMS)[0],
+        )
+
+
+def _shares(index: Bm25, parts: list[list[str]], sure: float) -> np.ndarray:
+    """The first row is for all parts together."""
+    scores = index.scores([[term for part in parts for term in part], *parts])
+    return scores / max(scores[0].max(), sure * index.rarest)
+
+
+def _terms(document: Document) -> list[str]:
+    """A field is repeated to weigh more. Example values count, since a question often holds one like them."""
+    api, parameters = document.api, document.parameters
+    fields = (
+        (3, api.tool_name),
+        (3, api.api_name),
+        (2, api.api_description),
+        (2, " ".join(parameter.name for parameter in parameters)),
+        (1, api.category_name),
+        (1, api.tool_description),
+        (1, " ".join(parameter.description for parameter in parameters)),
+        (1, " ".join(str(parameter.default or "")[:_MAX_EXAMPLE] for parameter in parameters)),
+        (1, " ".join(document.result_keys())),
+    )
+    return [term for weight, text in fields if text for term in stems(text[:_MAX_FIELD]) * weight]
+
+
+def plain_bm25(documents: Sequence[Document], questions: Sequence[str], top_k: int) -> list[list[Document]]:
+    """The baseline: bm25s as it comes, with stop words and stemming, over names, description and parameter names."""
+    texts = [
+        " ".join([*d.key, d.api.api_description or "", *(parameter.name for parameter in d.parameters)])
+        for d in documents
+    ]
+
+    def tokens(lines: Sequence[str]) -> list[list[str]]:
+        stemmer = Stemmer.Stemmer("english")
+        return bm25s.tokenize(list(lines), stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
+
+    if not any(terms := tokens(texts)):
+        return [list(documents[:top_k]) for _ in questions]
+    index = bm25s.BM25()
+    index.index(terms, show_progress=False)
+    found = index.retrieve(tokens(questions), k=min(top_k, len(documents)), show_progress=False)
+    return [[documents[place] for place in places] for places in found.documents]
