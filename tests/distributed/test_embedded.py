@@ -55,7 +55,7 @@ def test_a_search_stays_on_one_replica(tmp_path):
 
 
 def test_failures_of_a_query_a_replica_and_an_actor_stop_no_other_query(tmp_path):
-    (tmp_path / "crash.py").write_text("import os\ndef crash():\n    os._exit(1)\n")
+    (tmp_path / "crash.py").write_text("import os, engine\n@engine.observation\ndef crash():\n    os._exit(1)\n")
     queries = ["fail", f"die once: {tmp_path / 'died'}", '{"name": "crash"}', *QUERIES[:5]]
     flags = scripted_flags("Obedient", tmp_path, queries, "--tools", tmp_path / "crash.py")
     result = run_infer(*flags, "--output_answer_file", tmp_path / "run")

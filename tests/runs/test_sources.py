@@ -101,8 +101,8 @@ def test_real_queries_run_without_a_key_against_simulated_tools(shared, tmp_path
         model_path=SMALL,
         simulate=True,
         local=True,
-        limit=1,
-        max_query_count=2,
+        limit=3,
+        max_query_count=1,
         max_new_tokens=96,
     )
     assert run.ok and run.summary["simulated_replies"] == run.summary["tool_calls"] > 0
