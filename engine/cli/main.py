@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.util
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -24,6 +25,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(prog="toolgrove", description="A Ray engine for language models that use tools.")
     parser.add_argument("--version", action="version", version=f"toolgrove {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
