@@ -4,12 +4,15 @@ Only keywords that say what a value may be are kept, and only if they are well f
 allow more, and the server checks its input again.
 """
 
+import json
 import re
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
+from llguidance import LLMatcher
 from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
@@ -33,8 +36,6 @@ _PLAIN: dict[str, tuple[type, ...]] = {
 }
 _ONE = ("items", "additionalProperties")
 _MANY = ("allOf", "anyOf", "oneOf", "prefixItems")
-# Lookaround, word boundaries and back references have no grammar.
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9kbB]")
 
 
 class References:
@@ -160,7 +161,7 @@ def _constraints(schema: Schema) -> Schema:
             result[exclusive] = result.pop(bound)
     if isinstance(schema.get("required"), list):
         result["required"] = list(dict.fromkeys(name for name in schema["required"] if isinstance(name, str)))
-    if _is_regular(schema.get("pattern")):
+    if isinstance(schema.get("pattern"), str) and _is_usable(schema["pattern"]):
         result["pattern"] = schema["pattern"]
     examples = schema.get("examples") if isinstance(schema.get("examples"), list) else None
     if (example := examples[0] if examples else schema.get("example")) is not None:
@@ -168,13 +169,15 @@ def _constraints(schema: Schema) -> Schema:
     return result
 
 
-def _is_regular(pattern: Any) -> bool:
+@lru_cache(4096)
+def _is_usable(pattern: str) -> bool:
+    """Patterns are written for JavaScript. Both the validator and the grammar have to be able to read one."""
     try:
         with warnings.catch_warnings(action="error"):
             re.compile(pattern)
-    except (re.error, Warning, TypeError, OverflowError, RecursionError):
+    except (re.error, Warning, OverflowError, RecursionError):
         return False
-    return not _NOT_REGULAR.search(pattern)
+    return not LLMatcher.validate_grammar("start: %json " + json.dumps({"type": "string", "pattern": pattern}))
 
 
 def _children(schema: Schema) -> Iterator[Schema]:

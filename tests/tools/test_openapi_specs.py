@@ -176,3 +176,12 @@ def test_a_tool_keeps_only_the_nearest_schemas(tmp_path):
     parameters = specs(list_openapi([write_json(tmp_path / "s.json", spec)]))["x"].parameters
     assert json.dumps(parameters).count('"object"') == 1 + 64
     assert not Draft202012Validator(parameters).is_valid({"b": {"b": {"b": 1}}})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kept"), [(r"^[A-Z]{2}\d+$", True), (r"^(?:{a}|b)$", False), (r"\p{L}+", False), (r"(a)\1", False)]
+)
+def test_a_pattern_stays_if_validator_and_grammar_can_read_it(tmp_path, pattern, kept):
+    spec = spec_with({"type": "string", "pattern": pattern})
+    body = specs(list_openapi([write_json(tmp_path / "s.json", spec)]))["x"].parameters["properties"]["body"]
+    assert ("pattern" in body) == kept
