@@ -20,6 +20,8 @@ from engine.toolbench.virtual import ROUTE
 
 _NAME = "toolgrove-virtual"
 _IN_FLIGHT = 1024
+# Serve kills a proxy that is not up after three checks of 5 s, which a busy machine can miss.
+_PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}}}
 
 
 class VirtualReplica:
@@ -73,9 +75,11 @@ def _start_serve(host: str, port: int, stack: ExitStack, embedded: bool) -> str:
         listener, url = listen(host, port)
         with listener:
             port = listener.getsockname()[1]
+    elif not 0 < port < 1 << 16:
+        raise InputError("on a cluster, --port must be from 1 to 65535")
     else:
         stack.callback(_quietly, lambda: serve.status().applications or serve.shutdown())
-    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, controller_options=_PATIENT)
     return url
 
 
