@@ -3,9 +3,10 @@
 import argparse
 import json
 import os
+import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engine.cli import retriever_training
 from engine.cli.retriever_flags import add_flag, add_index_flags, open_index, positive, read_documents
@@ -16,10 +17,6 @@ from engine.toolbench.corpus import CORPUS_FILE
 from engine.toolbench.queries import read_queries
 from engine.toolbench.relevance import Labelled, read_labelled
 
-if TYPE_CHECKING:
-    from engine.retrieval.documents import Document
-
-_BATCH = 64
 
 
 def register(commands: Any) -> None:
@@ -73,11 +70,13 @@ def _search(arguments: argparse.Namespace) -> int:
     documents = read_documents(arguments, [arguments.queries] if arguments.queries else [])
     ToolNames(documents).places(arguments.excluded_tools)
     searcher = open_index(arguments, documents).searcher()
-    for start in range(0, len(questions), _BATCH):
-        batch = questions[start : start + _BATCH]
-        lookups = [Lookup(text, arguments.top_k, tuple(arguments.excluded_tools)) for _, text in batch]
-        for (query_id, _), hits in zip(batch, searcher.search(lookups), strict=True):
-            print(json.dumps({"query_id": query_id, "hits": [hit.row() for hit in hits]}))
+    lookups = [Lookup(text, arguments.top_k, tuple(arguments.excluded_tools)) for _, text in questions]
+    try:
+        for (query_id, _), hits in zip(questions, searcher.stream(lookups), strict=True):
+            print(json.dumps({"query_id": query_id, "hits": [hit.row() for hit in hits]}), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 
@@ -109,10 +108,8 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         note(f"{len(absent)} relevant API(s) are not in the corpus, and count as missed; one is {min(absent)}")
     index = open_index(arguments, documents)
     searcher, depth = index.searcher(), max(arguments.top_k, 5)
-    found: list[list[Document]] = []
-    for start in range(0, len(queries), _BATCH):
-        lookups = [Lookup(query.question, depth) for query in queries[start : start + _BATCH]]
-        found += ([hit.document for hit in hits] for hits in searcher.search(lookups))
+    lookups = [Lookup(query.question, depth) for query in queries]
+    found = [[hit.document for hit in hits] for hits in searcher.stream(lookups)]
     rankings = {"retriever": found, "bm25": plain_bm25(documents, [query.question for query in queries], depth)}
     subsets = compare_subsets(queries, rankings, arguments.top_k)
     options = index.options

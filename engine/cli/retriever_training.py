@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,9 @@ def _train(arguments: argparse.Namespace) -> int:
     if arguments.local:
         from engine.retrieval.training import Training, Worker
 
-        report = Training(recipe, data, Worker(), note).run(output)
+        # Saving a model imports DeepSpeed where that is installed, which logs to stdout.
+        with redirect_stdout(sys.stderr):
+            report = Training(recipe, data, Worker(), note).run(output)
     else:
         from engine.distributed.retriever_training import train_on_ray
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -16,6 +16,7 @@ from engine.retrieval.ranking import Fusion
 from engine.retrieval.text import parts
 from engine.retrieval.vectors import VectorIndex
 
+_BATCH = 64
 _RERANKED = 10
 _RERANKER_WEIGHT = 0.2
 
@@ -51,6 +52,11 @@ class Searcher:
             encoded = self._encoder.questions([piece for own in pieces for piece in own])
             vectors = np.split(encoded, list(accumulate(map(len, pieces))))
             return [self._hits(*each) for each in zip(lookups, pieces, vectors, strict=False)]
+
+    def stream(self, lookups: Sequence[Lookup]) -> Iterator[list[Hit]]:
+        """As `search`, for any number of lookups."""
+        for start in range(0, len(lookups), _BATCH):
+            yield from self.search(lookups[start : start + _BATCH])
 
     def _hits(self, lookup: Lookup, pieces: list[str], vectors: np.ndarray) -> list[Hit]:
         excluded = np.array(self._tools.places(lookup.excluded_tools), np.int64)

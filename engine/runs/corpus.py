@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.core.errors import InputError
@@ -90,7 +91,7 @@ def _bound(documents: Sequence[Document], excluded: set[int], plan: Plan) -> lis
         serving.add(function and (function.source, function.address))
         if place in excluded:
             continue
-        if not (function or (entry.documented and (not directory or directory.file_of(entry).is_file()))):
+        if not (function or (entry.documented and (not directory or _has_files(directory.file_of(entry), plan)))):
             lacking.append(document)
             continue
         binding = resolver.bind(entry, {}, function)
@@ -99,7 +100,7 @@ def _bound(documents: Sequence[Document], excluded: set[int], plan: Plan) -> lis
             check(binding)
         apis.append(replace(document, binding=binding, listed=entry))
     if lacking:
-        cause = f"no tool file in {root}, or no docs" if root else "no docs, and no --tool_root_dir is given"
+        cause = f"no docs, or lack their tool's files in {root}" if root else "no docs, and no --tool_root_dir is given"
         note(f"{len(lacking):,} API(s) are left out, which have {cause}; one is {' / '.join(lacking[0].key)[:200]}")
     own = [
         document
@@ -111,3 +112,7 @@ def _bound(documents: Sequence[Document], excluded: set[int], plan: Plan) -> lis
     if not (apis or own):
         raise InputError("no API of the corpus is left to offer")
     return [*apis, *own]
+
+
+def _has_files(tool_file: Path, plan: Plan) -> bool:
+    return tool_file.is_file() and (plan.offline or not plan.direct or (tool_file.with_suffix("") / "api.py").is_file())

@@ -59,6 +59,16 @@ def test_a_tool_directory_gives_the_docs_and_limits_the_corpus(run, tmp_path, ca
     assert "7 API(s) are left out" in capsys.readouterr().err
 
 
+def test_a_direct_run_offers_only_the_tools_that_have_code(run, tmp_path):
+    for tool in ("harbour", "beds"):
+        write_json(tmp_path / f"tools/Travel/{tool}.json", {"api_list": []})
+    (tmp_path / "tools/Travel/beds").mkdir()
+    (tmp_path / "tools/Travel/beds/api.py").write_text("def search_hotels(city):\n    return f'Hotel {city}'\n")
+    replies = reply(call(HOTELS, city="Brest")), answer()
+    _, offered = run(*replies, tool_root_dir=tmp_path / "tools", api_customization=True, service_url=None)
+    assert offered[0] == [HOTELS, "Finish"] and "Hotel Brest" in run.requests[1].messages[-1].content
+
+
 def test_python_tools_are_retrieved_serve_apis_and_can_be_asked_for_by_name(run, service):
     @observation
     def tide_times_for_harbour(port: str) -> str:
