@@ -10,6 +10,7 @@ from pydantic import InstanceOf, ValidationError, field_validator
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_yaml
+from engine.models.export import with_export
 from engine.models.remote.keys import Key
 from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RUNNING, SEARCH, TASKS, PathText, free, option
 from engine.runs.retrieval_settings import RetrievalSettings
@@ -138,7 +139,7 @@ def load_settings(given: Mapping[str, Any], config: str | os.PathLike[str] | Non
         from_file = {name.replace("-", "_"): value for name, value in read_yaml(os.fspath(config)).items()}
         values |= _checked(from_file, f"{os.fspath(config)}: ")
     values |= _checked(given, "")
-    return _validate(values, "")
+    return _validate(with_export(values), "")
 
 
 def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:

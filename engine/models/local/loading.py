@@ -8,32 +8,41 @@ import transformers
 
 from engine.core.errors import InputError
 from engine.models.checkpoint import Checkpoint
+from engine.models.export import read_card
 from engine.models.tokenizer import loading
 
 
 def load_model(checkpoint: Checkpoint) -> tuple[Any, int]:
     """Return the model and its context length."""
-    device = _device(checkpoint.device)
-    transformers.logging.disable_progress_bar()
-    with loading(checkpoint.path):
-        config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
-        context = set_context(config.get_text_config(), checkpoint)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.path,
-            config=config,
-            dtype=_dtype(checkpoint.dtype, device),
-            device_map=device,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    if report["missing_keys"]:
-        raise InputError(f"{checkpoint.path}: the weights lack {min(report['missing_keys'])}")
+    device = choose_device(checkpoint.device)
+    config, context = load_config(checkpoint)
+    model = load_weights(checkpoint.path, config, dtype=_dtype(checkpoint.dtype, device), device_map=device)
     if checkpoint.lora_path:
         import peft
 
         with loading(checkpoint.lora_path):
             model = peft.PeftModel.from_pretrained(model, checkpoint.lora_path).merge_and_unload()
     return model.eval().requires_grad_(False), context
+
+
+def load_config(checkpoint: Checkpoint) -> tuple[Any, int]:
+    """The configuration, with the RoPE that the adapter was trained with or that is asked for; and the context."""
+    with loading(checkpoint.path):
+        config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+        if card := read_card(checkpoint.lora_path):
+            config.get_text_config().update(card.rope)
+        return config, set_context(config.get_text_config(), checkpoint)
+
+
+def load_weights(path: str, config: Any, **options: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    with loading(path):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            path, config=config, trust_remote_code=False, output_loading_info=True, **options
+        )
+    if report["missing_keys"]:
+        raise InputError(f"{path}: the weights lack {min(report['missing_keys'])}")
+    return model
 
 
 def set_context(config: Any, checkpoint: Checkpoint) -> int:
@@ -63,7 +72,7 @@ def default_cache_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available // 4
 
 
-def _device(name: str) -> str:
+def choose_device(name: str) -> str:
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: torch finds no GPU")
     return "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
