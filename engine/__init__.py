@@ -9,6 +9,7 @@ from engine.core.messages import Call, Message
 from engine.core.model import Completion, Model, Request
 from engine.core.version import __version__
 from engine.distributed.evaluation import evaluate
+from engine.distributed.training import train
 from engine.evaluation.questions import Question
 from engine.evaluation.results import Results
 from engine.runs.settings import Settings
@@ -18,6 +19,7 @@ from engine.tasks.suite import Case, Step, Suite
 from engine.tools.adapters import tool, tool_from_cls, tool_from_function, tool_from_object
 from engine.tools.marks import action, observation
 from engine.tools.tool import Action, MultiTool, Observation, Tool
+from engine.training.reports import Trained
 
 __all__ = [
     "Action",
@@ -38,6 +40,7 @@ __all__ = [
     "Suite",
     "Tool",
     "ToolgroveError",
+    "Trained",
     "__version__",
     "action",
     "evaluate",
@@ -48,4 +51,5 @@ __all__ = [
     "tool_from_cls",
     "tool_from_function",
     "tool_from_object",
+    "train",
 ]

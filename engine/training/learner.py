@@ -1,0 +1,174 @@
+"""One worker's part of the model under DeepSpeed: loading it, its checkpoints and its export."""
+
+import logging
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import deepspeed  # type: ignore[import-untyped]
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from engine.core.errors import InputError, one_line
+from engine.core.task import derive_seed
+from engine.models.export import CARD, write_card
+from engine.models.local.loading import load_config, load_weights
+from engine.models.tokenizer import loading
+from engine.training.output import CHECKPOINTS
+from engine.training.plan import Plan
+from engine.training.scoring import Scorer
+from engine.training.zero import deepspeed_config, warmup_steps
+
+_TAG = "state"
+
+
+class Learner:
+    """Every method is collective: all workers call it at the same point."""
+
+    def __init__(self, plan: Plan, steps: int) -> None:
+        self._plan, settings = plan, plan.settings
+        # This would compile a shared-memory backend for minutes, and fail without a compiler. gloo needs none.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        deepspeed.init_distributed(dist.get_backend())
+        if settings.tf32:
+            torch.set_float32_matmul_precision("high")
+        config, context = load_config(plan.checkpoint)
+        hidden_size = config.get_text_config().hidden_size
+        zero = deepspeed_config(
+            settings, plan.own_config, workers=dist.get_world_size(), steps=steps, hidden_size=hidden_size
+        )
+        try:
+            self._model = _load(plan, config, zero)
+            self.engine = _initialize(plan, self._model, zero, steps)
+        except (AssertionError, ValueError, TypeError, KeyError, AttributeError) as error:
+            if not settings.deepspeed:
+                raise
+            raise InputError(f"{settings.deepspeed}: DeepSpeed refuses it: {one_line(error)}") from None
+        self.device = torch.device(self.engine.device or "cpu")
+        self.score = Scorer(self._model, self.engine, self.device, context)
+
+    def save(self, name: str, state: dict[str, Any]) -> None:
+        settings, output = self._plan.settings, self._plan.output
+        with output.writing(f"{CHECKPOINTS}/{name}") as folder:
+            os.makedirs(f"{folder}/{_TAG}", exist_ok=True)
+            self.engine.save_checkpoint(folder, _TAG, {"toolgrove": state}, exclude_frozen_parameters=settings.lora)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            output.commit(name, settings.save_total_limit)
+
+    def restore(self, name: str) -> dict[str, Any]:
+        """Returns the state that was saved."""
+        output = self._plan.output
+        with output.reading(f"{CHECKPOINTS}/{name}") as folder, loading(f"{output.name}/{CHECKPOINTS}/{name}"):
+            found, state = self.engine.load_checkpoint(folder, _TAG, load_module_strict=not self._plan.settings.lora)
+            if not found:
+                raise FileNotFoundError("its files are gone; pass --overwrite_output_dir to start again")
+        return state["toolgrove"]
+
+    def export(self) -> None:
+        """A plain model or adapter. Sharded weights are gathered one at a time, into the first worker's host memory."""
+        plan, model, first = self._plan, self._model, dist.get_rank() == 0
+        weights = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad or not plan.settings.lora:
+                with deepspeed.zero.GatheredParameters([parameter], enabled=plan.settings.zero_stage == 3):
+                    if first:
+                        weights[name] = parameter.detach().to("cpu", copy=True)
+        buffers = dict(model.named_buffers())
+        weights |= {name: value.cpu() for name, value in model.state_dict().items() if name in buffers}
+        if first:
+            with plan.output.writing() as folder, tempfile.TemporaryDirectory(dir=folder, prefix=".") as staged:
+                options = {"save_embedding_layers": False} if plan.settings.lora else {}
+                model.save_pretrained(staged, state_dict=weights, **options)
+                plan.tokenising.encoder.tokenizer.hf.save_pretrained(staged)
+                write_card(staged, plan.card, plan.pack)
+                # PEFT adds an empty model card, which must not replace the user's.
+                files = sorted(set(os.listdir(staged)) - {"README.md"})
+                plan.output.update(files=files)
+                for name in files:
+                    # safetensors makes its files private, whatever the umask.
+                    shutil.copymode(f"{staged}/{CARD}", f"{staged}/{name}")
+                    shutil.move(f"{staged}/{name}", f"{folder}/{name}")
+        dist.barrier()
+
+
+def _load(plan: Plan, config: Any, zero: dict[str, Any]) -> Any:
+    settings = plan.settings
+    dtype = torch.bfloat16 if settings.bf16 else torch.float16 if settings.fp16 else torch.float32
+    # While this object lives, transformers shards each layer under ZeRO 3 as it is built.
+    sharding = HfDeepSpeedConfig(zero)
+    try:
+        model = load_weights(plan.checkpoint.path, config, dtype=dtype, cache_dir=settings.cache_dir)
+    finally:
+        unset_hf_deepspeed_config()
+    if settings.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"{plan.checkpoint.path}: the model does not support --gradient_checkpointing")
+        # The other way compares shapes, which differ once ZeRO 3 has released a frozen weight.
+        model.activation_checkpointing_enable({"use_reentrant": sharding.is_zero3()})
+    if settings.lora:
+        model = _with_adapter(plan, model)
+    if plan.kind == "pairs":
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+    return model
+
+
+def _with_adapter(plan: Plan, model: Any) -> Any:
+    settings = plan.settings
+    if adapter := plan.checkpoint.lora_path:
+        with loading(adapter):
+            return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    targets = settings.lora_target_modules
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_r,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules=targets[0] if targets == ["all-linear"] else targets,
+        bias=settings.lora_bias,
+    )
+    names = [f".{name}" for name, _ in model.named_modules()]
+    for target in set(targets) - {"all-linear"}:
+        if not any(name.endswith(f".{target}") for name in names):
+            raise InputError(f"--lora_target_modules: the model has no layer named {target}")
+    torch.manual_seed(derive_seed("adapter", settings.seed))
+    try:
+        return peft.get_peft_model(model, lora)
+    except ValueError as error:
+        raise InputError(f"--lora_target_modules: {one_line(error)}") from None
+
+
+def _initialize(plan: Plan, model: Any, zero: dict[str, Any], steps: int) -> Any:
+    """The optimiser and the schedule are the user's JSON's where it has them."""
+    settings = plan.settings
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices, vectors = (
+        [p for p in trained if (len(getattr(p, "ds_shape", p.shape)) > 1) == wanted] for wanted in (True, False)
+    )
+    groups = [group for group in ({"params": matrices}, {"params": vectors, "weight_decay": 0.0}) if group["params"]]
+
+    def adam(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        return torch.optim.AdamW(
+            groups, settings.learning_rate, betas, settings.adam_epsilon, settings.weight_decay, fused=True
+        )
+
+    def schedule(optimizer: torch.optim.Optimizer) -> Any:
+        return transformers.get_scheduler(settings.lr_scheduler_type, optimizer, warmup_steps(settings, steps), steps)
+
+    if dist.get_backend() == "gloo" and str(zero.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
+        zero["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)
+    return deepspeed.initialize(
+        model=model,
+        model_parameters=groups,
+        optimizer=None if "optimizer" in zero else adam,
+        lr_scheduler=None if "scheduler" in zero else schedule,
+        config=zero,
+    )[0]

@@ -1,0 +1,147 @@
+"""Everything that is read and checked before a worker starts."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from engine.core.errors import InputError
+from engine.core.files import read_object
+from engine.formats.pack import Pack, load_pack
+from engine.models.checkpoint import Checkpoint, fingerprint
+from engine.models.export import ADAPTER, Card, base_model, read_card
+from engine.models.local.loading import load_config
+from engine.runs.plan import DEFAULT_CONTEXT
+from engine.training.data.rows import Header, digest, read_header
+from engine.training.output import Output
+from engine.training.samples import Corpus, Tokenising
+from engine.training.settings import TrainSettings
+from engine.training.zero import deepspeed_config, reconcile
+
+_ROPE_FIELDS = ("rope_parameters", "max_position_embeddings")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """`kind` is "rows" for SFT or "pairs" for DPO. `identity` is what a resumed run must share with its start."""
+
+    settings: TrainSettings
+    kind: str
+    checkpoint: Checkpoint
+    tokenising: Tokenising
+    card: Card
+    pack: Pack
+    own_config: dict[str, Any]
+    output: Output
+    identity: dict[str, Any]
+
+    @property
+    def files(self) -> list[str]:
+        return [path for path in (self.settings.data_path, self.settings.eval_data_path) if path]
+
+    def corpus(self, train: list[Any], validation: list[Any] | None = None) -> Corpus:
+        """From the tables of `files`. Raises `InputError` if nothing is left to learn from, or to validate on."""
+        settings = self.settings
+        corpus = Corpus.split(train, validation or [], fraction=settings.eval_fraction, seed=settings.seed)
+        for path, kept in zip(self.files, (corpus.train, corpus.validation), strict=False):
+            if not len(kept):
+                raise InputError(
+                    f"{path}: no supervised token is left, since every row has over {self.tokenising.limit} tokens; "
+                    "raise --model_max_length"
+                )
+        return corpus
+
+
+def make_plan(settings: TrainSettings) -> Plan:
+    """Raises `InputError`, and writes nothing."""
+    model, data, folder = settings.model_name_or_path, settings.data_path, settings.output_dir
+    if not (model and data and folder):
+        raise InputError("--model_name_or_path, --data_path and --output_dir are needed")
+    if settings.local and (settings.num_workers or 1) > 1:
+        raise InputError("--local trains with one worker; leave it out to use --num_workers")
+    own = read_object(settings.deepspeed) if settings.deepspeed else {}
+    settings = reconcile(settings, own)
+    deepspeed_config(settings, own | {"train_batch_size": "auto"}, workers=1, steps=1, hidden_size=1)
+    header = _header(data, settings)
+    assert header.pack
+    output = Output(folder)
+    checkpoint = _checkpoint(model, settings)
+    if output.name in (checkpoint.path, checkpoint.lora_path):
+        raise InputError("--output_dir is the folder of the model that is trained; choose another")
+    adapter = checkpoint.lora_path
+    weights = fingerprint(checkpoint.path) + (f" + {fingerprint(adapter, ADAPTER)}" if adapter else "")
+    cache = settings.cache_dir and os.path.abspath(os.path.expanduser(settings.cache_dir))
+    settings = settings.model_copy(update={"lora": settings.lora or bool(adapter), "cache_dir": cache})
+    if not settings.lora and any(name.startswith("lora_") for name in settings.model_fields_set):
+        raise InputError("a --lora_… setting is given without --lora")
+    limit, card = _card(checkpoint, header)
+    tokenising = Tokenising(path=checkpoint.path, identity=weights, format=header.format, limit=limit)
+    template = tokenising.encoder.tokenizer.hf.chat_template
+    if header.template not in (None, digest(str(template))):
+        raise InputError(f"{data}: its rows use another chat template than {model}; preprocess with this --model_path")
+    identity = settings.pinned() | {
+        "model": weights,
+        "data": _file_digest(data),
+        "eval_data": settings.eval_data_path and _file_digest(settings.eval_data_path),
+        "prompt_pack": digest(header.pack.model_dump_json()),
+        "deepspeed": digest(repr(own)),
+    }
+    return Plan(
+        settings=settings,
+        kind=header.kind,
+        checkpoint=checkpoint,
+        tokenising=tokenising,
+        card=card,
+        pack=header.pack,
+        own_config=own,
+        output=output,
+        identity=identity,
+    )
+
+
+def _header(path: str, settings: TrainSettings) -> Header:
+    header = read_header(path)
+    if settings.eval_data_path:
+        other = read_header(settings.eval_data_path)
+        if (other.kind, other.format) != (header.kind, header.format):
+            raise InputError(
+                f"{settings.eval_data_path}: it holds {other.format} {other.kind}, "
+                f"and the training file {header.format} {header.kind}"
+            )
+    if settings.prompt_pack:
+        return header.model_copy(update={"pack": load_pack(settings.prompt_pack)})
+    if not header.pack:
+        raise InputError(f"{path}: its wording is not ToolLLaMA's; name the pack to serve with in --prompt_pack")
+    return header
+
+
+def _checkpoint(model: str, settings: TrainSettings) -> Checkpoint:
+    def placed(path: str) -> str:
+        return os.path.abspath(path) if os.path.isdir(path) else path
+
+    base, earlier = base_model(model), read_card(model)
+    return Checkpoint(
+        path=placed(base or model),
+        lora_path=placed(model) if base else None,
+        max_length=settings.model_max_length or (earlier.context if earlier else DEFAULT_CONTEXT),
+        source_length=settings.source_model_max_length,
+        stretch=bool(settings.model_max_length or settings.source_model_max_length),
+    )
+
+
+def _card(checkpoint: Checkpoint, header: Header) -> tuple[int, Card]:
+    """The limit of a row, and the export's card. A low limit does not shorten the context that is served."""
+    config, limit = load_config(checkpoint)
+    plain, context = load_config(Checkpoint(path=checkpoint.path, max_length=DEFAULT_CONTEXT))
+    before, after = ({name: getattr(c.get_text_config(), name, None) for name in _ROPE_FIELDS} for c in (plain, config))
+    if before != after:
+        context = after["max_position_embeddings"] or limit
+    elif earlier := read_card(checkpoint.lora_path or checkpoint.path):
+        context = earlier.context
+    rope = after if before != after else {}
+    return limit, Card(format=header.format, context=max(context, limit), rope=rope, today=header.today)
+
+
+def _file_digest(path: str) -> str:
+    with open(path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]

@@ -1,0 +1,90 @@
+"""What a training tells its user: lines on stderr, TensorBoard events, and the result."""
+
+import datetime
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.training.plan import Plan
+
+#: A point of the log: `step`, `steps` and `epoch`, and whichever of `loss`, `eval_loss` and so on were measured.
+Point = dict[str, float]
+_SECONDS_BETWEEN_LINES = 10
+_PLACE = ("step", "steps")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trained:
+    """`folder` is what `infer` takes as `model_path`. `counts` describes the data. `seconds` is the last sitting's."""
+
+    folder: str
+    counts: dict[str, int]
+    history: list[Point]
+    seconds: float
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        last = self.history[-1]
+        ends = {name: last.get(name) for name in ("steps", "loss", "eval_loss")}
+        return {"folder": self.folder, **ends, **self.counts, "seconds": self.seconds}
+
+
+def describe(counts: dict[str, int], kind: str, limit: int) -> str:
+    dropped = f"; {counts['dropped_rows']:,} dropped for having over {limit} tokens" if counts["dropped_rows"] else ""
+    return (
+        f"{counts['rows']:,} {kind} to train on and {counts['validation_rows']:,} to validate on{dropped}. "
+        f"{counts['supervised_tokens']:,} of {counts['tokens']:,} tokens are supervised, "
+        f"and merging leaves at most {counts['merged_tokens']:,}"
+    )
+
+
+@contextmanager
+def reporting(plan: "Plan", on_progress: Callable[[Point], None] | None) -> Iterator[Callable[[Point | str], None]]:
+    """Yields the function that takes the first worker's events."""
+    from tensorboardX import SummaryWriter
+
+    from engine.training.output import LOGS
+
+    settings = plan.settings
+    first: tuple[float, float] | None = None
+    printed = -float("inf")
+    with ExitStack() as stack:
+        board = None
+
+        def emit(event: Point | str) -> None:
+            nonlocal board, first, printed
+            if isinstance(event, str):
+                print(event, file=sys.stderr)
+                return
+            step, now = event["step"], time.monotonic()
+            first = first or (step, now)
+            if settings.report_to == "tensorboard":
+                if board is None:
+                    # Points that an earlier sitting logged after its last checkpoint are void.
+                    folder = stack.enter_context(plan.output.writing(LOGS))
+                    board = stack.enter_context(SummaryWriter(folder, purge_step=int(step), flush_secs=10))
+                for name in event.keys() - _PLACE:
+                    tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
+                    board.add_scalar(tag, event[name], int(step))
+            if not settings.disable_tqdm and (now - printed >= _SECONDS_BETWEEN_LINES or "eval_loss" in event):
+                left = (now - first[1]) / (step - first[0]) * (event["steps"] - step) if step > first[0] else 0
+                print(_line(event, left), file=sys.stderr)
+                printed = now
+            if on_progress:
+                on_progress(event)
+
+        yield emit
+
+
+def _line(point: Point, seconds_left: float) -> str:
+    shown = {"loss": "loss", "accuracy": "accuracy", "eval_loss": "validation loss"}
+    parts = [f"{label} {point[name]:.4f}" for name, label in shown.items() if name in point]
+    if "supervised_tokens_per_second" in point:
+        parts.append(f"{point['supervised_tokens_per_second']:,.0f} supervised tokens a second")
+    if seconds_left:
+        parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
+    return f"step {point['step']}/{point['steps']}: {', '.join(parts)}"

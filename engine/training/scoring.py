@@ -1,0 +1,137 @@
+"""The log-probability of each example's labels, from one forward pass over their prefix tree.
+
+Only attention is replaced, through transformers' attention interface. There is no padding and no mask over the
+whole tree, and logits are computed only where there is a label.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+from engine.training.merging import Example, merge
+
+ATTENTION = "toolgrove_tree"
+IGNORED = -100
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+# These choose their frequencies by the length of the whole input.
+_LENGTH_DEPENDENT = ("longrope", "dynamic")
+
+
+@dataclass(slots=True)
+class _Tree:
+    """What the layers of one pass share. They note in `plain` and `windowed` what the model asked of them."""
+
+    sizes: list[int]
+    spans: list[int]
+    paths: torch.Tensor
+    plain: bool = True
+    windowed: bool = False
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    tree: _Tree,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    tree.plain &= attention_mask is None and all(options.get(n) is None for n in ("softcap", "s_aux", "position_bias"))
+    tree.windowed |= bool(sliding_window)
+    groups = query.shape[1] // key.shape[1]
+    # One gather and one split: a slice for each branch would have a gradient of the whole tensor's size.
+    keys, values = (t.index_select(2, tree.paths).split(tree.spans, 2) for t in (key, value))
+    outputs = []
+    for q, k, v in zip(query.split(tree.sizes, 2), keys, values, strict=True):
+        size, span = q.shape[2], k.shape[2]
+        if sliding_window and span > sliding_window:
+            mask = q.new_ones(size, span, dtype=torch.bool).tril(span - size).triu(span - size - sliding_window + 1)
+        else:
+            mask = causal_lower_right(size, span)
+        if groups > 1:
+            k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+        outputs.append(scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling).transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+transformers.AttentionInterface.register(ATTENTION, _attend)
+
+
+class Scorer:
+    """`forward` is the model, or the DeepSpeed engine around it. With ZeRO 3, all workers must call in step.
+
+    Models differ in too many ways for a list of names, so merging is tried against the model's own results.
+    If it fails, `merges` is false and the rows run as a padded batch.
+    """
+
+    def __init__(self, model: Any, forward: Any, device: torch.device, context: int) -> None:
+        self._forward, self._device = forward, device
+        self.merges = False
+        config = model.config.get_text_config()
+        layers = set(getattr(config, "layer_types", None) or _PLAIN_LAYERS)
+        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        if not model.is_backend_compatible() or layers - _PLAIN_LAYERS or rope in _LENGTH_DEPENDENT:
+            return
+        windowed = "sliding_attention" in layers and (getattr(config, "sliding_window", None) or context) < context
+        stem = [(7 * index + 3) % config.vocab_size for index in range(12)]
+        probe = [Example(np.array(stem[:6] + tail, np.int32), 4) for tail in (stem[6:], stem[:5:-1], stem[6:9])]
+        original, training = model.config._attn_implementation, model.training
+        forward.eval()
+        with torch.no_grad():
+            expected = self._padded(probe)
+            model.set_attn_implementation(ATTENTION)
+            found, tree = self._merged(probe)
+        forward.train(training)
+        tolerance = 1e-4 if model.dtype == torch.float32 else 3e-2
+        close = bool((found - expected).norm() <= tolerance * expected.norm())
+        self.merges = close and tree.plain and (tree.windowed or not windowed)
+        if not self.merges:
+            model.set_attn_implementation(original)
+
+    def __call__(self, examples: Sequence[Example]) -> torch.Tensor:
+        each = self._merged(examples)[0] if self.merges else self._padded(examples)
+        return torch.stack([part.sum() for part in each.split([len(example.labels) for example in examples])])
+
+    def _merged(self, examples: Sequence[Example]) -> tuple[torch.Tensor, _Tree]:
+        layout = merge(examples)
+        tree = _Tree(layout.sizes, [len(path) for path in layout.paths], self._tensor(np.concatenate(layout.paths)))
+        logits = self._forward(
+            input_ids=self._tensor(layout.tokens)[None],
+            position_ids=self._tensor(layout.positions)[None],
+            logits_to_keep=self._tensor(layout.predictors),
+            use_cache=False,
+            tree=tree,
+        ).logits[0]
+        labels = self._tensor(np.concatenate([example.labels for example in examples]))
+        return -cross_entropy(logits.float(), labels, reduction="none"), tree
+
+    def _padded(self, examples: Sequence[Example]) -> torch.Tensor:
+        """Padding follows every real token, so a causal model needs no mask for it."""
+        tokens, labels = map(self._tensor, pad(examples))
+        logits = self._forward(input_ids=tokens[:, :-1], use_cache=False).logits
+        wanted = labels[:, 1:] != IGNORED
+        return -cross_entropy(logits[wanted].float(), labels[:, 1:][wanted], reduction="none")
+
+    def _tensor(self, numbers: np.ndarray) -> torch.Tensor:
+        return torch.tensor(numbers, dtype=torch.long, device=self._device)
+
+
+def pad(examples: Sequence[Example], length: int = 0, padding: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens and labels as Hugging Face takes them. Labels go by place, since padding may be the end token."""
+    shape = (len(examples), max(length, *(len(example.tokens) for example in examples)))
+    tokens, labels = np.full(shape, padding), np.full(shape, IGNORED)
+    for row, example in enumerate(examples):
+        tokens[row, : len(example.tokens)] = example.tokens
+        labels[row, example.start : len(example.tokens)] = example.labels
+    return tokens, labels

@@ -1,0 +1,130 @@
+"""Every setting of a training run. The flags keep the names that ToolLLaMA's scripts and Hugging Face use."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import ValidationError
+
+from engine.core.errors import InputError, one_line
+from engine.core.files import read_yaml
+from engine.runs.options import ONE_OR_MANY, Options, PathText, free, option
+
+FILES, LOSS, LORA, STEPS, MEMORY, REPORTS, RUNNING, IGNORED = (
+    "files",
+    "loss and context",
+    "LoRA",
+    "optimisation",
+    "memory and precision",
+    "validation, logs and checkpoints",
+    "running",
+    "accepted from ToolLLaMA's scripts, without effect",
+)
+When = Literal["no", "epoch", "steps"]
+Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup"]
+_ALIASES = {"eval_strategy": "evaluation_strategy"}
+
+
+class TrainSettings(Options):
+    model_name_or_path: PathText | None = free(FILES, "a model's hub name or folder; an adapter's is trained further")
+    data_path: PathText | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
+    eval_data_path: PathText | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
+    output_dir: PathText | None = free(FILES, "for the model, its checkpoints and logs: a path or a URI")
+    overwrite_output_dir: bool = free(FILES, "delete the folder's earlier training instead of resuming", False)
+    prompt_pack: PathText | None = free(FILES, "the pack to export, for a ToolLLaMA file with wording of its own")
+    cache_dir: PathText | None = free(FILES, "where to download weights to")
+
+    dpo_beta: float = option(LOSS, "for a file of pairs: how closely DPO keeps to the starting model", 0.1, gt=0)
+    model_max_length: int | None = option(
+        LOSS, "longer rows are dropped; RoPE is scaled to reach it (default: 8192, or the model's if less)", ge=16
+    )
+    source_model_max_length: int | None = option(
+        LOSS, "the context that the model was trained with (default: from its config)", ge=16
+    )
+
+    lora: bool = option(LORA, "train an adapter and leave the model's weights as they are", False)
+    lora_r: int = option(LORA, "the rank", 8, ge=1, le=4096)
+    lora_alpha: int = option(LORA, "the scale, over the rank", 16, ge=1)
+    lora_dropout: float = option(LORA, "dropout before the adapter; DPO has none", 0.05, ge=0, lt=1)
+    lora_target_modules: Annotated[list[str], ONE_OR_MANY] = option(
+        LORA, "layer names, or all-linear", ["q_proj", "v_proj"], min_length=1
+    )
+    lora_bias: Literal["none", "all", "lora_only"] = option(LORA, "which biases to train", "none")
+
+    num_train_epochs: float = option(STEPS, "passes over the data", 2, gt=0, le=10_000)
+    max_steps: int = option(STEPS, "if above 0, this many steps instead of the epochs", -1, le=10_000_000)
+    per_device_train_batch_size: int = option(STEPS, "rows or pairs for a worker's pass", 2, ge=1, le=65_536)
+    gradient_accumulation_steps: int = option(STEPS, "passes for a step", 8, ge=1, le=65_536)
+    learning_rate: float = option(STEPS, "AdamW's peak rate", 5e-5, ge=0)
+    lr_scheduler_type: Schedule = option(STEPS, "how the rate falls", "cosine")
+    warmup_ratio: float = option(STEPS, "the share of steps over which the rate rises", 0.04, ge=0, le=1)
+    warmup_steps: int = option(STEPS, "if above 0, this many instead", 0, ge=0)
+    weight_decay: float = option(STEPS, "for matrices, not for norms and biases", 0, ge=0)
+    adam_beta1: float = option(STEPS, "AdamW's first decay", 0.9, ge=0, lt=1)
+    adam_beta2: float = option(STEPS, "AdamW's second decay", 0.999, ge=0, lt=1)
+    adam_epsilon: float = option(STEPS, "AdamW's epsilon", 1e-8, gt=0)
+    max_grad_norm: float = option(STEPS, "clip the gradient to this norm; 0 does not", 1, ge=0)
+    seed: int = option(STEPS, "the seed of the order, the split, dropout and a new adapter", 42)
+
+    zero_stage: int = option(MEMORY, "shard the optimiser (1), also gradients (2), also weights (3)", 2, ge=1, le=3)
+    offload: Literal["none", "optimizer", "all"] = option(MEMORY, "keep it in host memory; all needs ZeRO 3", "none")
+    deepspeed: PathText | None = free(MEMORY, "your own DeepSpeed JSON; its `auto` values come from these flags")
+    fsdp: str | None = free(MEMORY, "full_shard runs as ZeRO 3, and shard_grad_op as ZeRO 2")
+    bf16: bool = option(MEMORY, "compute in bfloat16, with float32 weights in the optimiser", False)
+    fp16: bool = option(MEMORY, "the same in float16, with loss scaling", False)
+    tf32: bool = option(MEMORY, "let a GPU round float32 products to TF32", False)
+    gradient_checkpointing: bool = free(MEMORY, "compute activations again instead of keeping them", False)
+
+    eval_fraction: float = option(REPORTS, "the share of trees held out, without --eval_data_path", 0.02, ge=0, lt=1)
+    per_device_eval_batch_size: int | None = free(REPORTS, "(default: as in training)", ge=1, le=65_536)
+    evaluation_strategy: When = free(REPORTS, "when to validate, besides the start and the end", "epoch")
+    eval_steps: int = free(REPORTS, "steps between validations, with the strategy `steps`", 500, ge=1)
+    save_strategy: When = free(REPORTS, "when to save a checkpoint", "steps")
+    save_steps: int = free(REPORTS, "steps between checkpoints, with the strategy `steps`", 100, ge=1)
+    save_total_limit: int = free(REPORTS, "how many checkpoints to keep", 1, ge=1)
+    logging_steps: int = free(REPORTS, "steps between points of the log", 1, ge=1)
+    report_to: Literal["tensorboard", "none"] = free(REPORTS, "where the log goes besides the screen", "tensorboard")
+    disable_tqdm: bool = free(REPORTS, "show no progress", False)
+
+    local: bool = free(RUNNING, "train in this process, without Ray", False)
+    ray_address: str | None = free(RUNNING, "a cluster to join; `local` always starts an embedded Ray")
+    device: Literal["auto", "cpu", "cuda"] = free(RUNNING, "auto takes GPUs if there are any", "auto")
+    num_workers: int | None = free(RUNNING, "data-parallel workers (default: one for each GPU, or 1)", ge=1, le=4096)
+    cpus_per_worker: int | None = free(RUNNING, "(default: 1 beside a GPU, else an equal share)", ge=1)
+    max_restarts: int = free(RUNNING, "how often to resume after a worker dies", 3, ge=0, le=1000)
+
+    conv_template: Literal["tool-llama-single-round"] | None = free(IGNORED, "the data file names its format")
+    lazy_preprocess: bool = free(IGNORED, "rows are tokenised once, in parallel", False)
+    prediction_loss_only: bool = free(IGNORED, "validation gives only the loss", False)
+    fsdp_transformer_layer_cls_to_wrap: str | None = free(IGNORED, "ZeRO needs no wrapping")
+
+    def pinned(self) -> dict[str, Any]:
+        """What a resumed run must keep."""
+        names = {name for name in TrainSettings.model_fields if note(name, "pinned")}
+        return self.model_dump(mode="json", include=names)
+
+
+def note(name: str, key: str) -> Any:
+    extra = TrainSettings.model_fields[name].json_schema_extra
+    return extra[key] if isinstance(extra, dict) else None
+
+
+def load_settings(given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> TrainSettings:
+    """What is given wins over the YAML file, and that over the environment."""
+    values: dict[str, Any] = {"ray_address": os.environ.get("RAY_ADDRESS") or None}
+    sources = [(f"{os.fspath(config)}: ", read_yaml(os.fspath(config)))] if config else []
+    for source, found in (*sources, ("", given)):
+        for key, value in found.items():
+            name = _ALIASES.get(key, key.replace("-", "_"))
+            if name not in TrainSettings.model_fields:
+                close = difflib.get_close_matches(name, TrainSettings.model_fields, 1)
+                raise InputError(f"{source}{key} is not a setting" + (f"; did you mean {close[0]}?" if close else ""))
+            if value not in (None, ""):
+                # YAML reads a bare `no` as false.
+                values[name] = "no" if value is False and name.endswith("_strategy") else value
+        try:
+            settings = TrainSettings.model_validate(values)
+        except ValidationError as error:
+            raise InputError(f"{source}{one_line(error)}") from None
+    return settings
