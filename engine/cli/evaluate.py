@@ -1,14 +1,12 @@
 """`toolgrove evaluate`: from run folders to a report, with upstream's separate steps as subcommands."""
 
 import argparse
-import importlib
-import importlib.util
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from engine.cli import evaluate_steps
+from engine.cli import evaluate_calls, evaluate_steps
 from engine.cli.evaluate_flags import add_flags, given_flags
 from engine.cli.evaluate_table import print_results
 from engine.distributed.evaluation import evaluate
@@ -35,8 +33,7 @@ def register(commands: Any) -> None:
     add_flags(report, OWN)
     report.set_defaults(run=run)
     evaluate_steps.register(steps)
-    if importlib.util.find_spec("engine.cli.evaluate_calls"):
-        importlib.import_module("engine.cli.evaluate_calls").register(steps)
+    evaluate_calls.register(steps)
     report.epilog = f"Steps, each with its own --help: {', '.join(name for name in steps.choices if name != _DEFAULT)}."
     parse = parser.parse_known_args
 

@@ -1,0 +1,142 @@
+"""What every request passes before a route sees it: who may ask, and how much they may send."""
+
+import asyncio
+import hmac
+from collections.abc import Callable
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from engine.core.literals import literal_end
+from engine.web.options import TOKEN_VARIABLE, is_loopback
+from engine.web.replies import Refusal
+
+MAX_BODY_BYTES = 1 << 20
+BODY_SECONDS = 30
+
+#: They hold no data and start no work. A browser has to load the page before it can ask for the token.
+_PUBLIC = ("/", "/docs", "/openapi.json", "/healthz", "/readyz")
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class Guards:
+    """ASGI middleware. It also cancels the work of a client that leaves, and turns any error into a refusal."""
+
+    def __init__(self, app: ASGIApp, token: str | None, refuse: Callable[[Exception], Refusal]) -> None:
+        self._app = app
+        self._token = token
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        path = route_path(scope)
+        started = False
+
+        async def marked(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started, message = True, {**message, "headers": [*message.get("headers", ()), *_HEADERS]}
+            await send(message)
+
+        try:
+            if path not in _PUBLIC and not path.startswith("/static/"):
+                self._check_caller(scope)
+            body = await _read_body(Request(scope, receive))
+            await self._while_connected(scope, body, receive, marked)
+        except ClientDisconnect:
+            return None
+        except Exception as error:
+            if started:
+                raise
+            await self._refuse(error).response(path)(scope, receive, marked)
+        return None
+
+    def _check_caller(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        if _from_another_site(headers):
+            raise Refusal(403, "requests from another site's page are refused")
+        if self._token:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token.encode()):
+                message = "this service needs its token, as `Authorization: Bearer TOKEN`"
+                raise Refusal(401, message, {"WWW-Authenticate": "Bearer"}, "invalid_api_key")
+        # The peer is checked too, since `serve deploy` chooses the address; the name, against DNS rebinding.
+        elif not (is_loopback((scope.get("client") or [""])[0]) and is_loopback(_host_name(headers))):
+            raise Refusal(403, f"without ${TOKEN_VARIABLE} this service answers only at a loopback address")
+
+    async def _while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": body})
+
+        async def left() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        work = asyncio.ensure_future(self._app(scope, unread.get, send))
+        watch = asyncio.ensure_future(left())
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            watch.cancel()
+
+
+def route_path(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
+
+
+def _from_another_site(headers: Headers) -> bool:
+    """A browser sends one of these two with every request that a page makes. Other clients send neither."""
+    if site := headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
+
+
+def _host_name(headers: Headers) -> str:
+    with suppress(ValueError):
+        return urlsplit(f"//{headers.get('host', '')}").hostname or ""
+    return ""
+
+
+async def _read_body(request: Request) -> bytes:
+    """Empty, or one JSON object within the limits."""
+    too_large = Refusal(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and (len(declared) > 18 or int(declared) > MAX_BODY_BYTES):
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+    if not body:
+        return b""
+    # No form can send this type, and no other site's script without a preflight, which is never granted.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal(415, "send the body with `Content-Type: application/json`")
+    try:
+        text = body.decode("utf-8-sig").strip()
+        literal_end(text, 0)
+        from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise Refusal(400, f"the body: {error}") from None
+    return text.encode()

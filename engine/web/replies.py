@@ -1,0 +1,114 @@
+"""Replies and refusals. JSON goes out as ASCII, so text that UTF-8 cannot hold still arrives."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine.core.errors import ContextOverflow, InputError, Outage, ToolgroveError, one_line, redact
+from engine.toolbench import stream
+
+Emit = Callable[[str], None]
+
+
+class Problem(BaseModel):
+    """`error` is one line of text, or under /v1 an object of `message`, `type` and `code`."""
+
+    error: str | dict[str, str | None]
+
+
+#: For the routes' docs.
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Problem, "description": "Bad input, a guard, or a full queue (429, with Retry-After)"},
+    "5XX": {"model": Problem, "description": "The model, the retriever or a tool service gave no reply"},
+}
+
+
+class Refusal(ToolgroveError):
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None, code: str | None = None):
+        super().__init__(message)
+        self.status = status
+        self.headers = dict(headers or {})
+        self.code = code
+
+    @classmethod
+    def of(cls, error: Exception, secrets: Collection[str]) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        message = redact(one_line(error), secrets)
+        if isinstance(error, ContextOverflow):
+            return cls(400, message, code="context_length_exceeded")
+        return cls(400 if isinstance(error, InputError) else 502 if isinstance(error, Outage) else 500, message)
+
+    def body(self, path: str) -> dict[str, Any]:
+        """In the dialect of the route at `path`."""
+        if path.startswith("/v1/"):
+            kind = "server_error" if self.status >= 500 else "invalid_request_error"
+            return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+        return stream.error_event(str(self)) if path == stream.ROUTE else {"error": str(self)}
+
+    def response(self, path: str) -> Response:
+        return reply(self.body(path), self.status, self.headers)
+
+
+def reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+class Streamed(Response):
+    """Sends what `work` emits while it runs. If it fails, the stream ends with the text that `failed` gives.
+
+    `ticket` is taken before the status is sent, so a full queue is still a refusal. The work never waits for
+    the client: a slow reader holds no place, and what piles up meanwhile goes out in one piece.
+    """
+
+    def __init__(
+        self,
+        ticket: AbstractContextManager[AbstractAsyncContextManager[None]],
+        work: Callable[[Emit], Awaitable[None]],
+        failed: Callable[[Exception], str],
+        media_type: str,
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"X-Accel-Buffering": "no"})
+        self._ticket = ticket
+        self._work = work
+        self._failed = failed
+        self._pieces: list[str] = []
+        self._news = asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        worker = asyncio.create_task(self._run())
+        worker.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._news.wait()
+            if worker.done():
+                worker.result()
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            more = True
+            while more:
+                await self._news.wait()
+                self._news.clear()
+                text, self._pieces, more = "".join(self._pieces), [], not worker.done()
+                if text or not more:
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        finally:
+            worker.cancel()
+
+    async def _run(self) -> None:
+        with self._ticket as turn:
+            self._news.set()
+            try:
+                async with turn:
+                    await self._work(self._emit)
+            except Exception as error:
+                self._emit(self._failed(error))
+
+    def _emit(self, text: str) -> None:
+        self._pieces.append(text)
+        self._news.set()

@@ -1,0 +1,97 @@
+"""One replica of the service: its agent and model, its queues and its metrics."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Protocol
+
+from prometheus_client import Metric
+
+from engine.core.model import Model
+from engine.retrieval.lookup import Retriever
+from engine.tools.rates import LocalPacer
+from engine.web.agent import Agent
+from engine.web.gate import Gate
+from engine.web.metrics import SILENCE_SECONDS, MeteredModel, Metrics, Totals
+from engine.web.plan import ServicePlan
+from engine.web.replies import Refusal
+
+_LOOKUPS = 64
+_PROBE_SECONDS = 3
+
+#: Raises, or never returns, while its part of the service cannot answer.
+Probe = Callable[[], Awaitable[object]]
+
+
+class Hub(Protocol):
+    """What the replicas share: the pace of tool calls, and the sum of their metrics."""
+
+    async def wait(self, host: str, interval: float) -> None: ...
+
+    async def report(self, replica: str, snapshot: list[Metric]) -> bytes: ...
+
+
+class LocalHub(LocalPacer, Totals):
+    def __init__(self) -> None:
+        LocalPacer.__init__(self)
+        Totals.__init__(self)
+
+
+class Service:
+    """`slots` searches or completions run at once. A lone replica needs no `hub`."""
+
+    def __init__(
+        self,
+        planned: ServicePlan,
+        model: Model,
+        retriever: Retriever | None = None,
+        *,
+        slots: int,
+        hub: Hub | None = None,
+        probes: Mapping[str, Probe] | None = None,
+    ) -> None:
+        self.plan, self.options, self.model_name = planned.plan, planned.options, planned.model_name
+        self.secrets = planned.plan.secrets()
+        self.gate = Gate(slots, self.options.max_queue)
+        self.lookups = Gate(_LOOKUPS, self.options.max_queue)
+        self._metrics = Metrics(self.gate)
+        self._hub = hub or LocalHub()
+        self._probes = probes or {}
+        self._name = uuid.uuid4().hex
+        self.model = MeteredModel(model, self._metrics)
+        self.agent = Agent(planned, self.model, retriever, self._hub, self._metrics)
+
+    def refuse(self, error: Exception) -> Refusal:
+        """What the client is told of an error, which is counted."""
+        refusal = Refusal.of(error, self.secrets)
+        self._metrics.errors.labels(refusal.status).inc()
+        return refusal
+
+    async def missing(self) -> list[str]:
+        """The parts that do not answer now."""
+        checks = (asyncio.wait_for(probe(), _PROBE_SECONDS) for probe in self._probes.values())
+        results = await asyncio.gather(*checks, return_exceptions=True)
+        return [name for name, result in zip(self._probes, results, strict=True) if isinstance(result, BaseException)]
+
+    async def report(self) -> bytes:
+        try:
+            return await asyncio.wait_for(self._hub.report(self._name, self._metrics.snapshot()), _PROBE_SECONDS)
+        except Exception:
+            raise Refusal(503, "the replicas' metrics cannot be summed now", {"Retry-After": "5"}) from None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async def keep_reporting() -> None:
+            while True:
+                with suppress(Refusal):
+                    await self.report()
+                await asyncio.sleep(SILENCE_SECONDS / 5)
+
+        reporter = asyncio.create_task(keep_reporting())
+        try:
+            yield
+        finally:
+            reporter.cancel()
+            await self.agent.aclose()
+            await self.model.aclose()

@@ -1,0 +1,19 @@
+# The service on a running Ray cluster that has Toolgrove installed: `serve deploy examples/serve.yaml`.
+proxy_location: HeadOnly
+http_options:
+  # For another address, set TOOLGROVE_TOKEN where the head starts. Without it, other machines are refused.
+  host: 127.0.0.1
+  port: 5000
+
+applications:
+  - name: toolgrove
+    route_prefix: /
+    import_path: engine.distributed.application:build
+    # The flags of `toolgrove serve`. Paths are read on the cluster.
+    args:
+      model_path: HuggingFaceTB/SmolLM2-360M-Instruct
+      task: flaky
+      method: DFS_woFilter_w2
+      max_new_tokens: 96
+      max_replicas: 2
+      max_agents: 2

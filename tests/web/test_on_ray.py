@@ -1,0 +1,74 @@
+"""`toolgrove serve` on an embedded Ray."""
+
+import asyncio
+import json
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.support import serving
+from tests.support.processes import wait_until
+from tests.support.serving import assert_whole_and_unmixed, command, crowd, metric
+
+CAPACITY = 8 + 200
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    flags = ["--backbone_model", f"{serving.__file__}:Guide", "--tools", serving.__file__, "--ray_address", "local"]
+    sizes = ["--num_thread", 8, "--max_queue", 200]
+    with command(tmp_path_factory.mktemp("ray"), "serve", *flags, *sizes) as client:
+        yield client
+
+
+def idle(client):
+    return metric(client, "queue_running") + metric(client, "queue_waiting") == 0
+
+
+def test_a_killed_model_replica_is_replaced_and_its_search_finishes(client, tmp_path):
+    (marker := tmp_path / "held").touch()
+    with client.stream("POST", "/stream", json={"text": f"hold {marker}"}) as reply:
+        wait_until(marker.read_text)
+        killed = int(marker.read_text())
+        os.kill(killed, signal.SIGKILL)
+        assert client.get("/healthz").status_code == 200
+        wait_until(lambda: len(marker.read_text().split()) == 2)
+        assert int(marker.read_text().split()[1]) != killed
+        marker.unlink()
+        last = json.loads(reply.read().splitlines()[-1])
+    assert (last["method_name"], last["stop"]) == ("on_request_end", "answer")
+    assert client.get("/readyz").json() == {"ready": True, "waiting_for": []}
+
+
+def test_200_clients_each_get_a_whole_stream_of_their_own(client):
+    assert_whole_and_unmixed(client.base_url, 200)
+
+
+def test_a_client_that_leaves_cancels_its_search(client):
+    with client.stream("POST", "/stream", json={"text": "hang"}):
+        wait_until(lambda: metric(client, "queue_running") == 1, 30)
+    wait_until(lambda: metric(client, 'searches_total{stop="cancelled"}') == 1 and idle(client), 30)
+
+
+def test_the_guards_hold_behind_the_proxy(client):
+    assert client.post("/stream", json={"text": "x" * (2 << 20)}).status_code == 413
+    assert client.post("/stream", json={"text": "hi"}, headers={"Origin": "https://other.example"}).status_code == 403
+    assert "chat.js" in client.get("/").text
+
+
+def test_past_the_queues_limit_a_client_is_refused(client, tmp_path):
+    (marker := tmp_path / "held").touch()
+    replies = []
+    texts = [f"hold {marker}"] * CAPACITY
+    filler = threading.Thread(target=lambda: replies.extend(asyncio.run(crowd(client.base_url, texts))))
+    filler.start()
+    try:
+        wait_until(lambda: metric(client, "queue_waiting") == 200)
+        refusal = client.post("/stream", json={"text": "hi"})
+        assert refusal.status_code == 429 and int(refusal.headers["Retry-After"]) >= 1
+    finally:
+        marker.unlink()
+        filler.join()
+    assert [status for status, _ in replies] == [200] * CAPACITY
