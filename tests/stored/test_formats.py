@@ -1,0 +1,185 @@
+"""What an earlier release stored still opens.
+
+The files under `v1` were written by release 0.1.0, and are never written again. A format's next version gets a folder
+beside it. Where Toolgrove only writes a format, today's file must keep every field of the stored one.
+"""
+
+import csv
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+import engine
+from engine.core.files import read_yaml
+from engine.distributed.generation import generate
+from engine.evaluation.rescoring import rescore
+from engine.formats.pack import load_pack
+from engine.models.export import read_card
+from engine.retrieval.options import resolve_options
+from engine.retrieval.store import IndexStore
+from engine.runs.folder import Folder
+from engine.runs.settings import load_settings
+from engine.tools.recording.store import Recording
+from engine.training.data.rows import read_header, read_pairs, read_rows
+from engine.training.output import Output
+from tests.stored import scene
+from tests.support.authors import Author, tool_directory
+from tests.support.servers import chat_reply, tool_call
+
+V1 = Path(__file__).with_name("v1")
+PACK = V1 / "model/prompt_pack.yaml"
+TIDE = 'Thought: \nAction: tide\nAction Input: {"port": "Troms\\u00f8"}'
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(V1, tmp_path / "v1")
+
+
+def load(path):
+    return json.loads(path.read_bytes())
+
+
+def rows(path):
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
+
+
+def assert_keeps(new, old):
+    """`new` has all that `old` has, with equal values."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_keeps(new[key], value)
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_keeps(*pair)
+    else:
+        assert new == (pytest.approx(old) if isinstance(old, float) else old)
+
+
+def assert_same_schema(new, old):
+    new, old = pyarrow.parquet.read_schema(new), pyarrow.parquet.read_schema(old)
+    assert new.metadata == old.metadata
+    assert [new.field(name) for name in old.names] == list(old)
+
+
+def test_a_run_resumes_from_its_records_and_its_journal(stored):
+    run = scene.infer(stored / "run", prompt_pack=PACK)
+    assert [(r.final_answer, r.solved) for r in run.records] == [("noon", True), ("berth 7", True)]
+    assert run.summary["resumed"] == 1
+    assert_keeps(asdict(run.records[0]), load(V1 / "run/records/tide.json"))
+    assert run.answer("tide") == load(V1 / "run/tide_CoT@1.json")
+
+
+def test_a_run_summary_keeps_its_columns(stored):
+    scene.infer(stored / "run", prompt_pack=PACK)
+    new, old = stored / "run/summary.parquet", V1 / "run/summary.parquet"
+    assert_same_schema(new, old)
+    assert [(row["query_id"], row["status"]) for row in rows(old)] == [("tide", "answered"), ("berth", "failed")]
+    assert_keeps(rows(new)[0], rows(old)[0])
+
+
+def test_a_recording_replays(stored):
+    run = scene.infer(stored / "replayed", replay=stored / "recording")
+    assert [record.final_answer for record in run.records] == ["noon", "berth 7"]
+    recording = Recording(Folder(str(stored / "recording")))
+    assert recording.tools("openapi", ["charts.yaml"]) == [scene.DEPTH]
+    reply = recording.find(scene.DEPTH_CALL, "depth")
+    assert (json.loads(reply.text)["response"], reply.simulated) == (9, True)
+    shutil.rmtree(stored / "recording/queries")
+    run = scene.infer(stored / "shared replies", replay=stored / "recording")
+    assert [record.final_answer for record in run.records] == ["noon", "berth 7"]
+
+
+def test_an_index_gives_its_vectors(stored):
+    found = IndexStore(str(stored / "index"), "encoder", pytest.fail).embedded(["depth", "tide"], pytest.fail)
+    assert (found.vectors.tolist(), found.fresh) == ([[5, 0.5], [4, 0.5]], 0)
+
+
+def test_a_trained_retriever_says_what_it_embeds(stored):
+    for name in ("config.json", "model.safetensors"):
+        (stored / "retriever" / name).touch()
+    assert resolve_options(str(stored / "retriever")).style == "plain"
+
+
+def test_verdicts_are_reused_and_results_keep_their_fields(stored, serve):
+    judge, new, old = serve(lambda body: (500, {}, {})), stored / "evaluation", V1 / "evaluation"
+    options = {"judge_model": "judge", "base_url": judge.url, "max_retries": 0, "local": True}
+    results = engine.evaluate([stored / "lost", stored / "run"], output=new, **options)
+    assert (judge.bodies, results.judging.reused) == ([], 1)
+    assert [(q.votes, q.reason) for q in results.queries if q.outcome == "solved"] == [(("Solved",), "Because.")]
+    summary = load(old / "results.json")
+    summary["judging"] |= {"asked": 0, "reused": 1}
+    assert_keeps(load(new / "results.json"), summary)
+    for name in ("leaderboard", "queries"):
+        assert_same_schema(new / f"{name}.parquet", old / f"{name}.parquet")
+        assert_keeps(rows(new / f"{name}.parquet"), rows(old / f"{name}.parquet"))
+        assert rows(new / f"{name}.csv")[0].keys() >= rows(old / f"{name}.csv")[0].keys()
+
+
+@pytest.mark.parametrize("ending", ["json", "csv"])
+def test_votes_are_scored_again(ending):
+    passes = rescore(str(V1 / f"evaluation/pass_rate/run/all_run.{ending}"))
+    assert (passes["solved"], passes["pass_rate"]) == (1, 100)
+    wins = rescore(str(V1 / f"evaluation/preference/all_lost_run.{ending}"))
+    assert (wins["reference"], wins["wins"], wins["undecided"]) == ("lost", 1, 1)
+
+
+def test_call_results_keep_their_fields(cli, serve, tmp_path):
+    case = {
+        "question": "When is high tide in Tromsø?",
+        "tool_calls": [{"name": "tide", "arguments": {"port": "Tromsø"}}],
+    }
+    case["tools"] = [{"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}}}}]
+    (tmp_path / "cases.json").write_text(json.dumps(case))
+    model = serve(lambda body: chat_reply(tool_calls=[tool_call("tide", '{"port": "Tromsø"}')]))
+    flags = "--backbone_model", "chatgpt_function", "--base_url", model.url, "--chatgpt_model", "pilot"
+    assert cli("evaluate", "calls", "--cases", tmp_path / "cases.json", "--output", tmp_path, *flags)[0] == 0
+    assert_keeps(load(tmp_path / "calls.json"), load(V1 / "calls/calls.json"))
+    assert_same_schema(tmp_path / "calls.parquet", V1 / "calls/calls.parquet")
+    for name in ("calls.parquet", "calls.csv"):
+        assert_keeps(rows(tmp_path / name), rows(V1 / "calls" / name))
+
+
+def test_a_generation_is_made_again_from_its_replies(stored, monkeypatch):
+    monkeypatch.delattr(Author, "complete")
+    tools, folder = tool_directory(stored / "tools", 1, 1, 2), stored / "generation"
+    (folder / "train.json").unlink()
+    result = generate(
+        tool_root_dir=tools, output_dir=folder, backbone_model=Author, prompt_pack=PACK, **scene.GENERATION
+    )
+    assert (result.resumed, result.queries) == (1, {"train": 2})
+    assert load(folder / "train.json") == load(V1 / "generation/train.json")
+
+
+def test_training_files_give_their_rows_and_pairs():
+    for kind in ("rows", "pairs"):
+        header = read_header(str(V1 / f"{kind}.jsonl"))
+        assert (header.kind, header.format, header.pack) == (kind, "toolllama", load_pack(PACK))
+    first, second = read_rows(str(V1 / "rows.jsonl"))
+    assert first.prompt.endswith("When is high tide in Tromsø?\nAssistant: \n") and first.reply == TIDE
+    assert second.prompt.startswith(first.prompt + first.reply) and second.tree == first.tree
+    assert json.loads(second.reply.partition("Action Input: ")[2])["final_answer"] == "noon"
+    (pair,) = read_pairs(str(V1 / "pairs.jsonl"))
+    assert (pair.prompt, pair.chosen) == (first.prompt, TIDE) and pair.rejected.endswith('{"port": "Oban"}')
+
+
+def test_a_training_manifest_gives_its_checkpoint_and_result(stored):
+    output, manifest = Output(str(stored / "model")), load(V1 / "model/training.json")
+    assert output.latest() == "step-1"
+    for name in manifest["files"]:
+        (stored / "model" / name).touch()
+    trained = engine.Trained(folder=output.name, **output.finished(manifest["settings"]))
+    assert (trained.summary["steps"], trained.summary["supervised_tokens"], len(trained.history)) == (2, 144, 2)
+
+
+def test_a_model_card_and_its_pack_set_up_a_run():
+    settings = load_settings({"model_path": V1 / "model"})
+    assert (settings.format, settings.max_sequence_length) == ("toolllama", 4096)
+    assert read_card(str(V1 / "model")).rope["rope_parameters"]["factor"] == 2
+    assert_keeps(load_pack(settings.prompt_pack).model_dump(mode="json"), read_yaml(PACK))
