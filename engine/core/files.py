@@ -14,6 +14,7 @@ MAX_DATA_BYTES = 4 << 30
 MAX_YAML_BYTES = 1 << 20
 
 _GAP = re.compile(r"[\s\ufeff]*")
+_NOT_TEXT = re.compile(r"|~|null|true|false|[-+]?(0|[1-9]\d*)|[-+]?\d*\.\d*(e[-+]\d+)?", re.IGNORECASE)
 
 
 def read_text(path: str | Path, limit: int = MAX_DATA_BYTES) -> str:
@@ -79,6 +80,12 @@ def read_object(path: str | Path) -> dict[str, Any]:
 
 class _StrictLoader(yaml.SafeLoader):
     """Refuses a repeated key, which YAML resolves silently, and aliases, which can expand without bound."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """`NO`, `12:30`, `01234` and dates stay text, which a setting's own type can still read."""
+        if kind is yaml.ScalarNode and not _NOT_TEXT.fullmatch(value):
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):

@@ -13,7 +13,7 @@ from engine.evaluation.field import Field
 from engine.evaluation.grading import Grades, Key
 from engine.evaluation.results import Agreement
 from engine.evaluation.votes import outcome
-from engine.toolbench.sheets import read_sheet
+from engine.toolbench.sheets import plain_cell, read_sheet
 from engine.toolbench.subsets import query_id
 
 _LABELS = {
@@ -21,6 +21,8 @@ _LABELS = {
     **dict.fromkeys(("unsolved", "false", "0", "0.0", "no", "failed"), "unsolved"),
     "unsure": "unsure",
 }
+#: In the order of a `Key`.
+_PLACES = ("run", "subset", "repeat")
 
 
 def read_labels(path: str, field: Field) -> dict[Key, str]:
@@ -36,15 +38,16 @@ def read_labels(path: str, field: Field) -> dict[Key, str]:
         label = _LABELS.get(str(record["label"]).strip().lower().removeprefix("answerstatus."))
         if label is None:
             raise InputError(f"{place}: the label is Solved, Unsolved or Unsure, not {repr(record['label'])[:80]}")
-        wanted = [record.get(name) for name in ("run", "subset", "repeat")]
+        wanted = {name: plain_cell(str(record[name])) for name in _PLACES if record.get(name) not in (None, "")}
         key = query_id(record["query_id"], place)
         found = [
             attempt
             for attempt in by_id.get(key, ())
-            if all(given in (None, "") or str(given) == str(ours) for given, ours in zip(wanted, attempt, strict=False))
+            if all(str(attempt[_PLACES.index(name)]) == given for name, given in wanted.items())
         ]
         if not found:
-            raise InputError(f"{place}: no run of this evaluation has such a query ({key})")
+            where = "".join(f", {name} {given[:80]}" for name, given in wanted.items())
+            raise InputError(f"{place}: this evaluation has no such attempt (query {key}{where})")
         if len(found) > 1:
             raise InputError(f"{place}: there are {len(found)} attempts at query {key}; add run, subset or repeat")
         if labels.setdefault(found[0], label) != label:

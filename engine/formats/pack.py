@@ -123,9 +123,9 @@ def load_pack(path: str | Path | None = None) -> Pack:
     fields = read_yaml(Path(__file__).with_name("default_pack.yaml"))
     if path and path != DEFAULT:
         fields |= read_yaml(path)
-    if fields["version"] != VERSION:
+    if fields["version"] not in (VERSION, str(VERSION)):
         raise InputError(f"{path}: pack version {fields['version']} is unknown; this release reads {VERSION}")
     try:
-        return Pack.model_validate(fields)
+        return Pack.model_validate(fields | {"version": VERSION})
     except ValidationError as error:
         raise InputError(f"{path}: {one_line(error)}") from None

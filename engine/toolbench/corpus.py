@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.files import read_text
+from engine.toolbench.sheets import plain_cell
 
 CORPUS_FILE = "corpus.tsv"
 CORPUS_HEADER = ["docid", "document_content"]
@@ -30,19 +31,26 @@ def document_text(entry: RawEntry) -> str:
 
 def read_rows(path: str | Path, columns: int) -> Iterator[tuple[str, list[str]]]:
     """Yield the place and the cells of each row of a tab-separated file, less blank rows and empty last cells."""
+    return ((place, _counted(cells, columns, place)) for place, cells in _rows(path))
+
+
+def _counted(cells: list[str], columns: int, place: str) -> list[str]:
+    if len(cells) != columns:
+        raise InputError(f"{place}: expected {columns} cells with tabs between them, not {len(cells)}")
+    return cells
+
+
+def _rows(path: str | Path) -> Iterator[tuple[str, list[str]]]:
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     reader = csv.reader(io.StringIO(text), delimiter="\t", strict=True)
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = list(map(plain_cell, row))
             while cells and not cells[-1]:
                 cells.pop()
-            place = f"{path}: line {reader.line_num}"
-            if cells and len(cells) != columns:
-                raise InputError(f"{place}: expected {columns} cells with tabs between them, not {len(cells)}")
             if cells:
-                yield place, cells
+                yield f"{path}: line {reader.line_num}", cells
     except csv.Error as error:
         raise InputError(
             f"{path}: line {reader.line_num}: {error}; the file may be cut off or wrongly quoted"
@@ -50,14 +58,20 @@ def read_rows(path: str | Path, columns: int) -> Iterator[tuple[str, list[str]]]
 
 
 def read_corpus_tsv(path: str | Path) -> Iterator[tuple[str, str, Any]]:
-    """Yield the place, the id and the entry of each row. A row that repeats an earlier one is passed over."""
+    """Yield the place, the id and the entry of each row. A row that repeats an earlier one is passed over.
+
+    Under a header, the two columns may stand in any order and among others, such as a data frame's index.
+    """
     seen: set[tuple[str, str]] = set()
-    order = slice(None)
-    for place, cells in read_rows(path, 2):
-        if sorted(names := [cell.lower() for cell in cells]) == CORPUS_HEADER:
-            order = slice(None, None, 1 if names == CORPUS_HEADER else -1)
+    header = CORPUS_HEADER
+    for place, cells in _rows(path):
+        if set(CORPUS_HEADER) <= set(names := [cell.lower().replace(" ", "_") for cell in cells]):
+            header = names
             continue
-        docid, content = cells[order]
+        row = dict(zip(header, cells, strict=False))
+        if len(cells) > len(header) or not row.keys() >= set(CORPUS_HEADER):
+            _counted(cells, len(header), place)
+        docid, content = (row[name] for name in CORPUS_HEADER)
         if (docid, content) in seen:
             continue
         seen.add((docid, content))

@@ -16,6 +16,7 @@ from engine.core.files import read_records
 from engine.core.literals import encodable
 from engine.toolbench.corpus import CORPUS_FILE, CORPUS_HEADER, read_rows
 from engine.toolbench.queries import Query, Record, parse_queries
+from engine.toolbench.subsets import read_test_ids
 
 #: A tool's name and an API's.
 Label = tuple[str, str]
@@ -72,7 +73,7 @@ def training_files(query_files: Sequence[str], index_files: Sequence[str]) -> tu
 
     `unlisted` counts the relevant APIs that a query's own `api_list` lacks, which give no pair.
     """
-    test_ids = {key for path in index_files for key in _ids(path)}
+    test_ids = {key for path in index_files for key in read_test_ids(path)}
     splits: dict[str, list[tuple[dict[str, Any], Query, frozenset[Label]]]] = {"train": [], "test": []}
     for path in query_files:
         for entry in _read(path):
@@ -103,18 +104,6 @@ def training_files(query_files: Sequence[str], index_files: Sequence[str]) -> tu
         files[f"qrels.{split}.tsv"] = _table((qid, 0, docid, 1) for qid, _, docid in pairs)
         counts |= {f"{split}_queries": len(entries), f"{split}_pairs": len(pairs)}
     return files | {CORPUS_FILE: _table(corpus)}, counts | {"documents": len(docids)}
-
-
-def _ids(path: str) -> set[str]:
-    """An index file is an object keyed by query id, a list of ids, or a query file."""
-    ids: set[Any] = set()
-    for record in read_records(path):
-        found = ([record["query_id"]] if "query_id" in record else record) if isinstance(record, dict) else [record]
-        for key in found:
-            if isinstance(key, bool) or not isinstance(key, str | int | float):
-                raise InputError(f"{path}: expected an object keyed by query id, or a list of ids")
-            ids.add(int(key) if isinstance(key, float) and key.is_integer() else key)
-    return {str(key).strip() for key in ids}
 
 
 def _table(rows: Iterable[Sequence[object]]) -> str:

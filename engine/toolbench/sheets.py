@@ -32,7 +32,6 @@ def read_sheet(path: str | Path, *keys: str) -> Iterator[tuple[str, dict[str, st
     """Yield each row that is not blank: its place, for messages, and its cells by column name in snake case.
 
     The header is the first line with a column named as one of `keys`, which also shows the separator.
-    A whole number loses the `.0` that a data frame gives it.
     """
     lines = io.StringIO(read_text(path)).readlines()
     start, separator, header = _header(path, lines, keys)
@@ -41,13 +40,18 @@ def read_sheet(path: str | Path, *keys: str) -> Iterator[tuple[str, dict[str, st
     try:
         for row in reader:
             place = f"{path}: line {start + reader.line_num}"
-            cells = [_WHOLE.sub(r"\1", cell.strip()) for cell in row]
+            cells = list(map(plain_cell, row))
             if any(cells[len(header) :]):
                 raise InputError(f"{place}: it has {len(cells)} cells, and the header has {len(header)}")
             if any(cells) and list(map(_name, cells)) != header:
                 yield place, {name: cells[i] if i < len(cells) else "" for i, name in enumerate(header) if name}
     except csv.Error as error:
         raise InputError(f"{path}: line {start + reader.line_num}: not valid CSV: {error}") from None
+
+
+def plain_cell(cell: str) -> str:
+    """Less its outer spaces, and the `.0` that a data frame gives a whole number."""
+    return _WHOLE.sub(r"\1", cell.strip())
 
 
 def _name(cell: str) -> str:

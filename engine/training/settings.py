@@ -121,8 +121,7 @@ def load_settings(given: Mapping[str, Any], config: str | os.PathLike[str] | Non
                 close = difflib.get_close_matches(name, TrainSettings.model_fields, 1)
                 raise InputError(f"{source}{key} is not a setting" + (f"; did you mean {close[0]}?" if close else ""))
             if value not in (None, ""):
-                # YAML reads a bare `no` as false.
-                values[name] = "no" if value is False and name.endswith("_strategy") else value
+                values[name] = value
         try:
             settings = TrainSettings.model_validate(values)
         except ValidationError as error:

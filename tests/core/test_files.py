@@ -1,4 +1,5 @@
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,6 +50,12 @@ def test_ambiguous_yaml_is_refused(tmp_path, text, cause):
         read_yaml(tmp_path / "s.yaml")
 
 
+def test_yaml_keeps_as_text_what_only_looks_like_another_type(tmp_path):
+    (tmp_path / "s.yaml").write_text("a: [NO, on, 12:30, 01234, 2025-03-12, 1.2.3, .]\nb: [false, -12, 5.0e-5, ~]\nc:")
+    texts = ["NO", "on", "12:30", "01234", "2025-03-12", "1.2.3", "."]
+    assert read_yaml(tmp_path / "s.yaml") == {"a": texts, "b": [False, -12, 5e-5, None], "c": None}
+
+
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -59,6 +66,13 @@ json_values = st.recursive(
 @given(st.dictionaries(st.text(), json_values, max_size=3))
 def test_json_and_python_spellings_read_back(value):
     assert read_literal(dump(value)) == value
+
+
+@given(value=st.dictionaries(st.text(), json_values, max_size=3))
+def test_the_yaml_that_is_written_reads_back(tmp_path_factory, value):
+    file = tmp_path_factory.mktemp("yaml") / "s.yaml"
+    file.write_text(yaml.safe_dump(value))
+    assert read_yaml(file) == value
 
 
 @pytest.mark.parametrize(

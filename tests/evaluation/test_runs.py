@@ -84,6 +84,10 @@ def test_agreement_with_labels(judged, tmp_path):
     assert (agreement.answers, round(agreement.rate.value), agreement.kappa) == (3, 67, pytest.approx(0.4))
     with pytest.raises(engine.InputError, match="entry 1: there are 2 attempts at query 1; add run"):
         judged(None, *runs, evaluator=first_word, labels=save(tmp_path / "l.json", [{"query_id": 1, "label": True}]))
+    label = {"query_id": 1, "label": "Solved", "run": "a", "repeat": 0.0}
+    assert judged(None, *runs, evaluator=first_word, labels=save(tmp_path / "l.json", label)).agreements[0].answers == 1
+    with pytest.raises(engine.InputError, match=r"no such attempt \(query 1, run A, repeat 0\)"):
+        judged(None, *runs, evaluator=first_word, labels=save(tmp_path / "l.json", label | {"run": "A"}))
 
 
 def test_subsets_weigh_equally_and_runs_are_paired(judged, tmp_path):

@@ -103,3 +103,10 @@ def test_a_bad_pack_is_named(tmp_path, text, cause):
     (tmp_path / "p.yaml").write_text(text)
     with pytest.raises(InputError, match=rf"p\.yaml: .*{cause}"):
         load_pack(tmp_path / "p.yaml")
+
+
+def test_an_example_keeps_its_arguments_as_typed(tmp_path):
+    step = "{name: book, arguments: {country: NO, day: 2025-03-12, zip: 01234, berths: 2}}"
+    (tmp_path / "pack.yaml").write_text(f'version: "1"\nexamples: [{{query: Book., steps: [{step}]}}]')
+    arguments = load_pack(tmp_path / "pack.yaml").examples[0].steps[0].arguments
+    assert arguments == {"country": "NO", "day": "2025-03-12", "zip": "01234", "berths": 2}

@@ -30,7 +30,10 @@ def test_every_kind_of_file_gives_the_same_documents(tmp_path, corpus, folder):
         file = tmp_path / "tools" / own[0]["category_name"] / f"{tool.lower().replace(' ', '_')}.json"
         write_json(file, {"tool_name": tool, "api_list": listed})
     (tmp_path / "lines.jsonl").write_text("\n".join(map(json.dumps, APIS[::-1])))
+    rows = (f"{row}\t{json.dumps(entry)}\t{row + 1}.0\t{'checked' * (row % 2)}\n" for row, entry in enumerate(APIS))
+    (tmp_path / "frame.tsv").write_text("\tDocument content\tdocid\tremarks\n" + "".join(rows))
     sources = [
+        tmp_path / "frame.tsv",
         write_tsv(tmp_path / "corpus.tsv", APIS * 3),
         write_tsv(tmp_path / "saved.tsv", APIS, encoding="utf-8-sig", quoting=csv.QUOTE_ALL),
         write_json(tmp_path / "queries/G1.json", queries()).parent,

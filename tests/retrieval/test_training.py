@@ -33,6 +33,13 @@ def test_prepare_writes_toolbenchs_files(folder):
     assert [qid for qid, _ in texts] == [row[0] for row in rows(folder / "qrels.train.tsv", 4)]
 
 
+def test_ids_that_a_data_frame_made_floats_of_still_match(folder):
+    before = read_folder(str(folder), ["train"], pytest.fail)
+    qrels = folder / "qrels.train.tsv"
+    qrels.write_text("".join("\t".join(f"{cell}.0" for cell in row) + "\n" for row in rows(qrels, 4)))
+    assert read_folder(str(folder), ["train"], pytest.fail) == before
+
+
 def test_real_queries_come_back_from_a_training_folder(cli, shared, tmp_path):
     data = shared / "data/stabletoolbench"
     files = [data / "queries/G2_instruction.json", data / "queries/G3_instruction.json"]

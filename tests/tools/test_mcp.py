@@ -33,7 +33,8 @@ def configured(folder, **servers):
 @pytest.fixture(scope="module")
 def child(tmp_path_factory):
     server = {"command": sys.executable, "args": [harbour.__file__], "env": {"HARBOUR_KEY": KEY}}
-    return configured(tmp_path_factory.mktemp("mcp"), port=server, off={"command": "absent", "disabled": True})
+    off = {"off": {"command": "absent", "disabled": True}, "quoted": {"command": "absent", "disabled": "true"}}
+    return configured(tmp_path_factory.mktemp("mcp"), port=server, **off)
 
 
 def test_hints_give_the_effect(child):

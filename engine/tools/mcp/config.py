@@ -63,7 +63,7 @@ def _configured(path: str) -> Iterator[tuple[str, Server]]:
     entries = config.get("mcpServers", config.get("servers"))
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise InputError(f"{path}: expected `mcpServers`, which maps each server's name to its settings")
-    enabled = {name: entry for name, entry in entries.items() if entry.get("disabled") is not True}
+    enabled = {name: entry for name, entry in entries.items() if str(entry.get("disabled")).lower() != "true"}
     if not enabled:
         raise InputError(f"{path}: it enables no server")
     for name, entry in enabled.items():
