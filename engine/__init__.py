@@ -10,6 +10,7 @@ from engine.core.model import Completion, Model, Request
 from engine.core.version import __version__
 from engine.distributed.evaluation import evaluate
 from engine.distributed.training import train
+from engine.distributed.tuning import tune
 from engine.evaluation.questions import Question
 from engine.evaluation.results import Results
 from engine.runs.settings import Settings
@@ -20,6 +21,7 @@ from engine.tools.adapters import tool, tool_from_cls, tool_from_function, tool_
 from engine.tools.marks import action, observation
 from engine.tools.tool import Action, MultiTool, Observation, Tool
 from engine.training.reports import Trained
+from engine.tuning.outcome import Tuned
 
 __all__ = [
     "Action",
@@ -41,6 +43,7 @@ __all__ = [
     "Tool",
     "ToolgroveError",
     "Trained",
+    "Tuned",
     "__version__",
     "action",
     "evaluate",
@@ -52,4 +55,5 @@ __all__ = [
     "tool_from_function",
     "tool_from_object",
     "train",
+    "tune",
 ]

@@ -2,16 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from engine.core.loops import run_to_end
+from engine.core.task import Task
+from engine.runs.completion import complete
 from engine.runs.episode import run_here
-from engine.runs.prepare import prepare
-from engine.runs.progress import progress
+from engine.runs.prepare import Job, prepare
 from engine.runs.records import Record
 from engine.runs.settings import Settings, load_settings
-from engine.runs.summary import Run, write_parquet
+from engine.runs.summary import Run
 
 
 def infer(
@@ -30,20 +31,13 @@ def infer(
     if isinstance(config, Settings):
         settings, config = {name: getattr(config, name) for name in config.model_fields_set} | settings, None
     job = prepare(load_settings(settings, config), [queries] if isinstance(queries, str | dict) else queries)
-    records = dict(job.finished)
-    if pending := job.pending:
-        with progress(len(job.tasks), len(records), hidden=job.plan.settings.disable_tqdm) as show:
+    return complete(job, _run, started=started)
 
-            def report(record: Record) -> None:
-                records[record.query_id] = record
-                show(record)
 
-            if job.plan.settings.local:
-                run_to_end(run_here(job.plan, job.store, pending, report, job.corpus))
-            else:
-                from engine.distributed.job import run_on_ray
+def _run(job: Job, tasks: Sequence[Task], report: Callable[[Record], None]) -> None:
+    if job.plan.settings.local:
+        run_to_end(run_here(job.plan, job.store, tasks, report, job.corpus))
+    else:
+        from engine.distributed.job import run_on_ray
 
-                run_on_ray(job.plan, job.store, pending, report, job.corpus)
-    ordered = [records.get(task.id) or Record(query_id=task.id, status="missing") for task in job.tasks]
-    write_parquet(job.store, ordered)
-    return Run(job.store, ordered, resumed=len(job.finished), seconds=time.monotonic() - started)
+        run_on_ray(job, tasks, report)

@@ -9,10 +9,10 @@ from typing import Any
 from engine.cli import evaluate_calls, evaluate_steps
 from engine.cli.evaluate_flags import add_flags, given_flags
 from engine.cli.evaluate_table import print_results
+from engine.core.folder import Folder
 from engine.distributed.evaluation import evaluate
 from engine.evaluation.commands import REPORT
 from engine.evaluation.settings import OWN, load_evaluation
-from engine.runs.folder import Folder
 
 _DEFAULT = "report"
 

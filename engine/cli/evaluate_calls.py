@@ -14,6 +14,7 @@ from rich.table import Table
 from engine.cli.flags import add_settings, given_settings
 from engine.cli.output import label, printable
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.evaluation.calls.cases import (
     BUNDLED_CASES,
     BUNDLED_FUNCTIONS,
@@ -27,7 +28,6 @@ from engine.evaluation.calls.contenders import contenders
 from engine.evaluation.calls.files import write_results
 from engine.evaluation.calls.running import evaluate_calls
 from engine.runs.catalog import list_tools
-from engine.runs.folder import Folder
 from engine.runs.options import LOCAL, MODEL, REMOTE
 from engine.runs.settings import FormatName, Settings, field_note, load_settings
 

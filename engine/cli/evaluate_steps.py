@@ -10,11 +10,11 @@ from engine.cli.evaluate_flags import JUDGING, add_flag, add_flags, given_flags
 from engine.cli.evaluate_table import print_results
 from engine.cli.output import printable
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.distributed.evaluation import hosted
 from engine.evaluation import commands
 from engine.evaluation.rescoring import rescore
 from engine.evaluation.settings import EvaluationSettings, load_evaluation
-from engine.runs.folder import Folder
 
 _EVALUATOR = "tooleval_gpt-3.5-turbo_default"
 _PASS_RATE = {"output": "pass_rate_results", "evaluate_times": 4, "max_eval_threads": 30}

@@ -1,22 +1,32 @@
 """Parse the command line, run the command, and turn an expected error into one line."""
 
 import argparse
-import importlib
-import importlib.util
 import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from engine.cli import (
+    demo,
+    doctor,
+    evaluate,
+    format,
+    generate,
+    infer,
+    preprocess,
+    retriever,
+    serve,
+    tools,
+    train,
+    tune,
+    view,
+)
 from engine.cli.output import printable
 from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.version import __version__
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-COMMANDS = (
-    *("infer", "demo", "format", "tools", "retriever", "evaluate"),
-    *("generate", "preprocess", "train", "tune", "serve", "view", "doctor"),
-)
+COMMANDS = (infer, demo, format, tools, retriever, evaluate, generate, preprocess, train, tune, serve, view, doctor)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,9 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="toolgrove", description="A Ray engine for language models that use tools.")
     parser.add_argument("--version", action="version", version=f"toolgrove {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        if importlib.util.find_spec(f"engine.cli.{name}"):
-            importlib.import_module(f"engine.cli.{name}").register(commands)
+    for command in COMMANDS:
+        command.register(commands)
     try:
         arguments, unknown = parser.parse_known_args(argv)
         if unknown:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.cli.flags import add_settings, given_settings
 from engine.cli.output import printable
-from engine.runs.folder import Folder
+from engine.core.folder import Folder
 from engine.runs.options import LOCAL, REMOTE
 from engine.runs.settings import Settings, field_note, load_settings
 from engine.toolbench.importing import ADDED, import_replies

@@ -18,7 +18,6 @@ from engine.toolbench.queries import read_queries
 from engine.toolbench.relevance import Labelled, read_labelled
 
 
-
 def register(commands: Any) -> None:
     parser = commands.add_parser("retriever", help="find the APIs for a question: index, search, eval, train, serve")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
@@ -58,7 +57,7 @@ def _index(arguments: argparse.Namespace) -> int:
     index = open_index(arguments, read_documents(arguments), on_ray=True)
     if not index.path:
         raise InputError("the index could not be saved; choose another --index_dir")
-    counts = {"apis": len(index.documents), "embedded": index.fresh, "index": str(index.path)}
+    counts = {"apis": len(index.documents), "embedded": index.fresh, "index": index.path}
     print(json.dumps(counts | {"model": index.options.model, "document_text": index.options.style}))
     return 0
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -13,10 +12,12 @@ from pydantic import ValidationError
 from engine.cli.retriever_flags import add_flag, add_ray_flags
 from engine.cli.retriever_table import print_comparison
 from engine.core.errors import InputError, one_line
+from engine.core.folder import Folder
 from engine.models.checkpoint import fingerprint
 from engine.retrieval.options import placed
 from engine.retrieval.recipe import Recipe
 from engine.runs.corpus import note
+from engine.runs.store import refuse_if_temporary
 from engine.toolbench.relevance import training_files
 
 
@@ -66,16 +67,16 @@ def _train(arguments: argparse.Namespace) -> int:
     recipe = recipe.model_copy(update={"model_name": placed(recipe.model_name)})
     fingerprint(recipe.model_name)
     output = _empty_folder(recipe.output_path)
-    if arguments.local:
-        from engine.retrieval.training import Training, Worker
+    # Saving a model imports DeepSpeed where that is installed, which logs to stdout.
+    with output.writing() as folder, redirect_stdout(sys.stderr):
+        if arguments.local:
+            from engine.retrieval.training import Training, Worker
 
-        # Saving a model imports DeepSpeed where that is installed, which logs to stdout.
-        with redirect_stdout(sys.stderr):
-            report = Training(recipe, data, Worker(), note).run(output)
-    else:
-        from engine.distributed.retriever_training import train_on_ray
+            report = Training(recipe, data, Worker(), note).run(folder)
+        else:
+            from engine.distributed.retriever_training import train_on_ray
 
-        report = train_on_ray(recipe, data, output, arguments.ray_address, note)
+            report = train_on_ray(recipe, data, folder, arguments.ray_address, note)
     assert report
     start, *trained = (epoch["validation_ndcg@5"] for epoch in report["epochs"])
     if max(trained) <= start:
@@ -83,15 +84,13 @@ def _train(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report))
     else:
-        print_comparison(f"{output} holds epoch {report['best_epoch']}; cosine alone", report["subsets"])
+        print_comparison(f"{output.name} holds epoch {report['best_epoch']}; cosine alone", report["subsets"])
     return 0
 
 
-def _empty_folder(path: str) -> str:
-    try:
-        Path(path).mkdir(parents=True, exist_ok=True)
-        if any(Path(path).iterdir()):
-            raise InputError(f"{path}: the folder is not empty; choose another --output_path")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    return os.path.abspath(path)
+def _empty_folder(location: str) -> Folder:
+    folder = Folder(location)
+    refuse_if_temporary("--output_path", folder)
+    if folder.entries():
+        raise InputError(f"{folder.name}: the folder is not empty; choose another --output_path")
+    return folder

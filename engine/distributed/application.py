@@ -87,14 +87,14 @@ class _ServedHub:
         return await ask_replica(lambda: self._handle.report.remote(replica, snapshot), "the hub")
 
 
-def compose(planned: ServicePlan, index: Any, *, embedded: bool) -> Any:
+def compose(planned: ServicePlan, index: Any) -> Any:
     """`index` is the retriever's, or a reference to it, or None. The retriever runs on CPUs."""
     plan, options, settings = planned.plan, planned.options, planned.plan.settings
     least = settings.num_replicas or 1
     if least > (options.max_replicas or least):
         raise InputError("--max_replicas is below --num_replicas")
     device = settings.device if plan.backbone == LOCAL else "cpu"
-    gpu, most = gpu_replicas(device, options.max_replicas or settings.num_replicas, embedded, "the model")
+    gpu, most = gpu_replicas(device, options.max_replicas or settings.num_replicas, "the model")
     agents = options.max_agents or max(int(sum(node.get("CPU", 0) for node in alive_nodes())) // _CPUS_PER_AGENT, 1)
     slots = settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * most
 
@@ -122,7 +122,7 @@ def build(arguments: dict[str, Any]) -> Any:
     given = {name: value for name, value in arguments.items() if name not in (*ServeOptions.model_fields, "config")}
     planned, corpus = plan_service(load_settings(given, arguments.get("config")), ServeOptions.load(arguments))
     # By value: this process ends, and what it put in the object store would go with it.
-    return compose(planned, corpus.index() if corpus else None, embedded=False)
+    return compose(planned, corpus.index() if corpus else None)
 
 
 @contextmanager
@@ -138,5 +138,5 @@ def served(planned: ServicePlan, corpus: Corpus | None) -> Iterator[str]:
         if corpus:
             embed = None if embedded else partial(embed_on_ray, options=corpus.options, address=address)
             stored = ray.put(corpus.index(embed))
-        with running(compose(planned, stored, embedded=embedded), NAME, route="/", clean_up=not embedded):
+        with running(compose(planned, stored), NAME, route="/", clean_up=not embedded):
             yield f"{url}/"

@@ -124,7 +124,7 @@ def _quiet() -> Iterator[None]:
 
     handlers = [
         handler
-        for name in ("ray", "ray.data", "ray.serve")
+        for name in ("ray", "ray.data", "ray.serve", "ray.tune")
         for handler in logging.getLogger(name).handlers
         if type(handler).__name__ != "SessionFileHandler"
     ]

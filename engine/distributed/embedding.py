@@ -33,8 +33,8 @@ def embed_on_ray(texts: list[str], options: Options, address: str | None) -> np.
     """One row for each text, in their order."""
     import ray.data
 
-    with ray_session(address) as embedded, ray_failures("the embedding"):
-        gpu, _ = gpu_replicas(options.device, None, embedded, "the embedding")
+    with ray_session(address), ray_failures("the embedding"):
+        gpu, _ = gpu_replicas(options.device, None, "the embedding")
         nodes = alive_nodes()
         cores = max(min(int(max(node.get("CPU", 0) for node in nodes)), _CORES_FOR_AN_ACTOR), 1)
         room = sum(node.get("GPU", 0) if gpu else node.get("CPU", 0) // cores for node in nodes)

@@ -14,6 +14,7 @@ import ray.data
 
 from engine.distributed.cluster import ray_session
 from engine.distributed.embedding import embed_on_ray
+from engine.distributed.pacing import cluster_pacer
 from engine.distributed.resources import gpu_count, gpu_replicas, ray_failures
 from engine.distributed.retriever import deployed_retriever
 from engine.distributed.serving import deployed
@@ -21,6 +22,7 @@ from engine.retrieval.lookup import Retriever
 from engine.runs.corpus import Corpus
 from engine.runs.episode import DEFAULT_IN_FLIGHT
 from engine.runs.plan import LOCAL, Plan
+from engine.tools.rates import Pacer
 
 IN_FLIGHT_PER_GPU = 64
 IN_FLIGHT_PER_ACTOR = 64
@@ -35,6 +37,7 @@ class Fleet:
     in_flight: int
     actors: int
     retriever: Retriever | None = None
+    pacer: Pacer | None = None
 
     @property
     def slots(self) -> int:
@@ -64,27 +67,41 @@ class Fleet:
 
 
 @contextmanager
-def fleet_for(plan: Plan, folder: str, count: int, corpus: Corpus | None = None) -> Iterator[Fleet]:
-    """Start or join Ray, and deploy the model for `count` items. Ray's own errors become one line."""
+def fleet_for(
+    plan: Plan,
+    folder: str,
+    count: int,
+    corpus: Corpus | None = None,
+    *,
+    live: Fleet | None = None,
+    model: bool = True,
+    users: int = 1,
+) -> Iterator[Fleet]:
+    """Start or join Ray, and deploy for `count` items what `live` has not. Ray's own errors become one line.
+
+    A fleet that is to be `live` for others may leave out the `model`, and has room for so many `users` at once.
+    """
     settings = plan.settings
     with ray_session(settings.ray_address) as embedded, ExitStack() as stack:
         device = settings.device if plan.backbone == LOCAL else "cpu"
-        gpu, replicas = gpu_replicas(device, settings.num_replicas, embedded, "the model")
+        gpu, replicas = gpu_replicas(device, settings.num_replicas, "the model")
         in_flight = min(settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * replicas, count)
         actors = min(settings.num_actors or math.ceil(in_flight / IN_FLIGHT_PER_ACTOR), in_flight)
         # Named after the folder, so that a rerun replaces what a killed driver left on the cluster.
         name = "toolgrove-" + hashlib.sha256(folder.encode()).hexdigest()[:12]
         with ray_failures("the run", secrets=plan.secrets(), advice="; run the command again to resume"):
-            handle = retriever = None
-            if corpus:
+            handle, retriever, pacer = (live.handle, live.retriever, live.pacer) if live else (None, None, None)
+            if corpus and not retriever:
                 # Before the model takes the GPUs.
                 index = corpus.index(partial(embed_on_ray, options=corpus.options, address=None))
                 spare = settings.device != "cpu" and gpu_count() > gpu * replicas
                 retriever = stack.enter_context(
                     deployed_retriever(index, f"{name}-retriever", gpu=spare, clean_up=not embedded)
                 )
-            if not plan.remote:
+            if model and not (plan.remote or handle):
                 handle = stack.enter_context(
-                    deployed(plan, name, replicas=replicas, gpu=gpu, in_flight=in_flight, clean_up=not embedded)
+                    deployed(plan, name, replicas=replicas, gpu=gpu, in_flight=in_flight * users, clean_up=not embedded)
                 )
-            yield Fleet(handle, in_flight, actors, retriever)
+            if settings.rate_limit and not pacer:
+                pacer = stack.enter_context(cluster_pacer())
+            yield Fleet(handle, in_flight, actors, retriever, pacer)

@@ -12,12 +12,13 @@ from typing import Any
 
 import ray
 
-from engine.core.errors import InputError, ToolgroveError, one_line
+from engine.core.errors import ToolgroveError, one_line
+from engine.core.folder import Folder
 from engine.distributed.cluster import ray_session
+from engine.distributed.resources import gpu_replicas
 from engine.evaluation.judges import Judge, JudgePlan, Verdict, build_judge
 from engine.evaluation.questions import Question
 from engine.evaluation.settings import EvaluationSettings
-from engine.runs.folder import Folder
 
 IN_FLIGHT_PER_ACTOR = 64
 _ACTOR_DEATHS = 2
@@ -67,11 +68,7 @@ def judge_on_ray(plan: JudgePlan, settings: EvaluationSettings) -> Iterator[Judg
         if plan.model and not plan.model.remote:
             from engine.distributed.serving import deployed
 
-            gpus = int(ray.cluster_resources().get("GPU", 0))
-            gpu = shared.device == "cuda" or (shared.device == "auto" and gpus > 0)
-            replicas = shared.num_replicas or (max(gpus, 1) if gpu else 1)
-            if gpu and embedded and replicas > gpus:
-                raise InputError(f"the judge needs {replicas} GPU(s), and this machine has {gpus}")
+            gpu, replicas = gpu_replicas(shared.device, shared.num_replicas, "the judge")
             name = "toolgrove-judge-" + hashlib.sha256(Folder(settings.output).name.encode()).hexdigest()[:12]
             handle = stack.enter_context(
                 deployed(plan.model, name, replicas=replicas, gpu=gpu, in_flight=in_flight, clean_up=not embedded)

@@ -77,12 +77,10 @@ class SearchActor:
         return record
 
 
-def search_all(
-    plan: Plan, store: RunStore, tasks: Sequence[Task], fleet: Fleet, *, pacer: Pacer | None = None
-) -> Iterator[Record]:
+def search_all(plan: Plan, store: RunStore, tasks: Sequence[Task], fleet: Fleet) -> Iterator[Record]:
     """Yield each task's record, in no fixed order."""
     bindings = {id(binding): binding for task in tasks for binding in task.bindings}
     places = {key: place for place, key in enumerate(bindings)}
     items = [(replace(task, bindings=()), [places[id(b)] for b in task.bindings]) for task in tasks]
-    arguments = plan, store, list(bindings.values()), fleet.handle, fleet.slots, pacer, fleet.retriever
+    arguments = plan, store, list(bindings.values()), fleet.handle, fleet.slots, fleet.pacer, fleet.retriever
     return fleet.map(SearchActor, arguments, items)

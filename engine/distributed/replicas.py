@@ -12,6 +12,7 @@ import ray
 from ray import serve
 
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
+from engine.distributed.resources import on_loopback
 
 _REPLICA_DEATHS = 3
 
@@ -33,20 +34,30 @@ def deployment(replica: type, name: str, *, replicas: int = 1, gpu: bool = False
 @contextmanager
 def running(application: Any, name: str, *, route: str | None = None, clean_up: bool) -> Iterator[Any]:
     """Yield a handle to an application whose replica has `load_error`. A `route` needs `http_proxy` first."""
+    with serve_started(clean_up=clean_up):
+        try:
+            handle = serve.run(application, name=name, route_prefix=route)
+            if error := handle.load_error.remote().result():
+                raise error
+            yield handle
+        finally:
+            if clean_up:
+                with suppress(Exception):
+                    serve.delete(name)
+
+
+@contextmanager
+def serve_started(*, clean_up: bool = True) -> Iterator[None]:
+    """Start Serve without HTTP, unless it runs. Whoever started it stops it, if it then serves nobody."""
     ours = not serve_is_running()
     try:
         if ours:
             serve.start(proxy_location="Disabled")
-        handle = serve.run(application, name=name, route_prefix=route)
-        if error := handle.load_error.remote().result():
-            raise error
-        yield handle
+        yield
     finally:
-        if clean_up:
-            with suppress(Exception):
-                serve.delete(name)
-                if ours and not serve.status().applications:
-                    serve.shutdown()
+        with suppress(Exception):
+            if ours and clean_up and not serve.status().applications:
+                serve.shutdown()
 
 
 @contextmanager
@@ -113,5 +124,5 @@ def listen_on_loopback_only() -> None:
     from ray.serve._private import replica
 
     bind = getattr(replica, "add_port_to_grpc_server", None)
-    if bind and ray.util.get_node_ip_address() == "127.0.0.1":
+    if bind and on_loopback():
         replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))

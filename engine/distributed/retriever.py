@@ -117,7 +117,7 @@ def serve_http(
         http_proxy(host, port, embedded=embedded) as url,
     ):
         index = build()
-        gpu, replicas = gpu_replicas(index.options.device, replicas, embedded, "the retriever")
+        gpu, replicas = gpu_replicas(index.options.device, replicas, "the retriever")
         name = "toolgrove-retriever"
         with deployed_retriever(index, name, replicas=replicas, gpu=gpu, route=ROUTE, clean_up=not embedded):
             signal.signal(signal.SIGTERM, signal.default_int_handler)

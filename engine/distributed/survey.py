@@ -8,8 +8,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engine.core.errors import ToolgroveError, one_line
+from engine.core.folder import Folder
 from engine.distributed.cluster import ray_session
-from engine.runs.folder import Folder
 from engine.runs.machine import Finding, examine, examine_storage
 
 NODE_SECONDS = 180

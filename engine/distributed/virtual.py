@@ -90,7 +90,7 @@ def _hosts_model(virtual: VirtualPlan) -> bool:
 def _model(virtual: VirtualPlan, embedded: bool) -> Any:
     plan = virtual.plan
     device = plan.settings.device if plan.backbone == LOCAL else "cpu"
-    gpu, replicas = gpu_replicas(device, plan.settings.num_replicas, embedded, "the model")
+    gpu, replicas = gpu_replicas(device, plan.settings.num_replicas, "the model")
     return deployed(plan, f"{_NAME}-model", replicas=replicas, gpu=gpu, in_flight=_IN_FLIGHT, clean_up=not embedded)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.evaluation import stored
 from engine.evaluation.field import Field, read_field, split_name
 from engine.evaluation.folders import read_answers
@@ -15,7 +16,6 @@ from engine.evaluation.page import render
 from engine.evaluation.results import Results
 from engine.evaluation.settings import EvaluationSettings
 from engine.evaluation.tables import table_files
-from engine.runs.folder import Folder
 from engine.toolbench.subsets import in_order
 
 REPORT, SUMMARY = "report.html", "results.json"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.core.errors import InputError, one_line
+from engine.core.folder import Folder, below
 from engine.evaluation.attempts import MISSING, Attempt, from_answer_file, from_converted, with_record
-from engine.runs.folder import Folder
 from engine.runs.store import FORMAT_VERSION, MANIFEST, QUERIES, RECORDS
 from engine.toolbench.answers import answer_name
 from engine.toolbench.converted import expecting, read_converted
@@ -37,16 +37,12 @@ class Part:
 class _Source(Folder):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        self.location = location.partition("?")
+        self.location = location
         self.files = sorted(name for name in self.sizes() if not name.startswith("."))
 
     def children(self) -> list["_Source"]:
-        import pyarrow.fs
-
-        infos = self._fs.get_file_info(pyarrow.fs.FileSelector(self._path, allow_not_found=True))
-        names = sorted(info.base_name for info in infos if not info.is_file and not info.base_name.startswith("."))
-        path, mark, options = self.location
-        return [_Source(f"{path.rstrip('/')}/{name}{mark}{options}") for name in names]
+        names = sorted(info.base_name for info in self.entries() if not info.is_file)
+        return [_Source(below(self.location, name)) for name in names if not name.startswith(".")]
 
     def load(self, name: str) -> dict[str, Any]:
         try:
@@ -104,15 +100,19 @@ def _run(source: _Source, wanted: str | None, *, alone: bool) -> Part | None:
         method, names = found
     else:
         return None
-    attempts = {}
-    for key, name in names.items():
-        with expecting(f"{source.name}/{name}", "an answer file"):
-            attempts[key] = from_answer_file(source.load(name), method)
-    for name in source.sizes(RECORDS) if settings else ():
-        if name.endswith(".json") and not name.startswith("."):
-            with expecting(f"{source.name}/{RECORDS}/{name}", "a record"):
-                key = name.removesuffix(".json")
-                attempts[key] = with_record(attempts.get(key, MISSING), source.load(f"{RECORDS}/{name}"))
+
+    def answered(key: str) -> Attempt:
+        with expecting(f"{source.name}/{names[key]}", "an answer file"):
+            return from_answer_file(source.load(names[key]), method)
+
+    def recorded(key: str) -> Attempt:
+        with expecting(f"{source.name}/{RECORDS}/{key}.json", "a record"):
+            return with_record(attempts.get(key, MISSING), source.load(f"{RECORDS}/{key}.json"))
+
+    attempts = dict(zip(names, source.each(answered, names), strict=True))
+    records = source.sizes(RECORDS) if settings else ()
+    keys = [name.removesuffix(".json") for name in records if name.endswith(".json") and not name.startswith(".")]
+    attempts |= dict(zip(keys, source.each(recorded, keys), strict=True))
     if listed := bool(settings) and QUERIES in source.files:
         with expecting(f"{source.name}/{QUERIES}", "a list of queries"):
             attempts = dict.fromkeys(source.load(QUERIES)["query_ids"], MISSING) | attempts

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.literals import encodable
 from engine.core.loops import run_to_end
 from engine.core.model import close
@@ -19,7 +20,6 @@ from engine.evaluation.results import Judging, QueryResult, Results
 from engine.evaluation.settings import JUDGE, EvaluationSettings
 from engine.evaluation.stored import read_stored
 from engine.evaluation.votes import preference
-from engine.runs.folder import Folder
 from engine.runs.progress import progress
 from engine.runs.records import Record
 from engine.runs.store import refuse_if_temporary

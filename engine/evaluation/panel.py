@@ -12,12 +12,12 @@ from collections import Counter
 from dataclasses import replace
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.task import derive_seed
 from engine.evaluation.judges import Judge, Verdict
 from engine.evaluation.questions import SYSTEM, Question
 from engine.evaluation.results import Judging
 from engine.evaluation.settings import EvaluationSettings
-from engine.runs.folder import Folder
 
 FORMAT_VERSION = 1
 VERDICTS = "verdicts"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.core.errors import InputError, one_line
+from engine.core.mirror import on_disk
 
 _WEIGHTS = (".safetensors", ".bin")
 _SAMPLES = 16
@@ -29,7 +30,7 @@ def fingerprint(path: str, config: str = "config.json") -> str:
 
     Raises `InputError` if there is no such model.
     """
-    folder = Path(path)
+    folder = Path(on_disk(path))
     if not folder.is_dir():
         return f"{path}@{_hub_commit(path, config)}"
     weights = sorted(file for file in folder.iterdir() if file.suffix in _WEIGHTS and "model" in file.name)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_object
+from engine.core.mirror import on_disk
 from engine.formats.pack import Pack
 
 CARD, PACK, ADAPTER = "toolgrove.json", "prompt_pack.yaml", "adapter_config.json"
@@ -33,7 +34,7 @@ def write_card(folder: str, card: Card, pack: Pack) -> None:
 
 
 def read_card(folder: str | None) -> Card | None:
-    if not folder or not os.path.isfile(file := Path(folder, CARD)):
+    if not folder or not os.path.isfile(file := Path(on_disk(folder), CARD)):
         return None
     try:
         return Card.model_validate(read_object(file))
@@ -43,7 +44,8 @@ def read_card(folder: str | None) -> Card | None:
 
 def base_model(folder: str) -> str | None:
     """The model that the folder's PEFT adapter was trained on, or None if the folder is not an adapter's."""
-    if not os.path.isfile(file := Path(folder, ADAPTER)) or os.path.isfile(Path(folder, "config.json")):
+    file = Path(on_disk(folder), ADAPTER)
+    if not os.path.isfile(file) or os.path.isfile(file.with_name("config.json")):
         return None
     base = read_object(file).get("base_model_name_or_path")
     if not (base and isinstance(base, str)) or (os.path.isabs(base) and not os.path.isdir(base)):
@@ -66,7 +68,7 @@ def with_export(values: Mapping[str, Any]) -> dict[str, Any]:
                 del settings["format"]
             carried = {
                 "format": card.format,
-                "prompt_pack": os.path.join(folder, PACK),
+                "prompt_pack": os.path.join(on_disk(folder), PACK),
                 "max_sequence_length": card.context,
                 "today": card.today,
             }

@@ -8,6 +8,7 @@ import jinja2
 import transformers
 
 from engine.core.errors import InputError, ToolgroveError, one_line
+from engine.core.mirror import on_disk
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def loading(path: str) -> Iterator[None]:
 class Tokenizer:
     def __init__(self, path: str) -> None:
         with loading(path):
-            self.hf = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            self.hf = transformers.AutoTokenizer.from_pretrained(on_disk(path), trust_remote_code=False)
         self.added_tokens: dict[str, int] = self.hf.get_added_vocab()
         added = self.hf.added_tokens_decoder.values()
         self.special_tokens = sorted({*self.hf.all_special_tokens, *(t.content for t in added if t.special)})

@@ -11,6 +11,7 @@ import transformers
 
 from engine.core.errors import InputError, one_line
 from engine.core.literals import encodable
+from engine.core.mirror import on_disk
 from engine.models.local.linear import speed_up_linears
 
 # No model reads further, and a tokenizer would still work through all of it.
@@ -70,6 +71,6 @@ def _load(kind: Any, path: str, device: str) -> Any:
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: this process sees no GPU")
     try:
-        return kind(path, device="cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        return kind(on_disk(path), device="cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
     except Exception as error:
         raise InputError(f"{path}: cannot be loaded: {one_line(error)}") from None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,7 +27,7 @@ class Index:
     vectors: np.ndarray
     options: Options
     fresh: int = 0
-    path: Path | None = None
+    path: str | None = None
 
     def searcher(self, threads: int | None = None) -> "Searcher":
         from engine.retrieval.searcher import Searcher

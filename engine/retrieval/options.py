@@ -9,6 +9,7 @@ from typing import Literal
 
 from engine.core.errors import InputError
 from engine.core.files import read_object
+from engine.core.mirror import on_disk
 from engine.models.checkpoint import fingerprint
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -29,6 +30,8 @@ class Options:
     identity: str
     style: Style = "plain"
     ranking: Ranking = "hybrid"
+    lexical_weight: float = 1
+    dense_weight: float = 1
     reranker: str | None = None
     device: str = "auto"
 
@@ -43,13 +46,13 @@ def resolve_options(
 ) -> Options:
     """Raises `InputError` if a model does not exist."""
     model = placed(model or DEFAULT_MODEL)
-    identity = fingerprint(model)
-    if os.path.isdir(model):
-        files = (path.read_bytes() for pattern in _MODULE_FILES for path in sorted(Path(model).glob(pattern)))
+    identity, copy = fingerprint(model), on_disk(model)
+    if os.path.isdir(copy):
+        files = (path.read_bytes() for pattern in _MODULE_FILES for path in sorted(Path(copy).glob(pattern)))
         identity += "-" + hashlib.sha256(b"\0".join(files)).hexdigest()[:8]
     if reranker:
         fingerprint(reranker := placed(reranker))
-    style = style or _trained_on(model)
+    style = style or _trained_on(copy)
     return Options(
         model=model, identity=identity, style=style, ranking=ranking or "hybrid", reranker=reranker, device=device
     )

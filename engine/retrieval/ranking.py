@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 from engine.retrieval.documents import Document
 from engine.retrieval.lexical import Lexicon
+from engine.retrieval.options import Options
 from engine.retrieval.vectors import VectorIndex
 
 _WORDS = 3.5
@@ -25,7 +26,8 @@ _CANDIDATES = 50
 
 
 class Fusion:
-    def __init__(self, documents: Sequence[Document], index: VectorIndex) -> None:
+    def __init__(self, documents: Sequence[Document], index: VectorIndex, options: Options) -> None:
+        self._lexical_weight, self._dense_weight = options.lexical_weight, options.dense_weight
         tools: dict[tuple[str, ...], int] = {}
         self._tool_of = np.array([tools.setdefault(document.key[:2], len(tools)) for document in documents])
         sizes = np.minimum(np.bincount(self._tool_of), _MAX_TOOL_SIZE)
@@ -39,7 +41,7 @@ class Fusion:
         """The places of at least `count` documents, if so many are not excluded, and their scores from 0 to 1."""
         words, names, tools = self._lexicon.scores(parts)
         context = (_TOOL * tools - self._crowding)[self._tool_of]
-        lexical = _WORDS * words + _NAME * names + context
+        lexical = self._lexical_weight * (_WORDS * words + _NAME * names + context)
         lexical[:, excluded] = -np.inf
         depth = min(max(count, _CANDIDATES), len(context))
         by_words = np.argpartition(-lexical, depth - 1, axis=1)[:, :depth]
@@ -48,5 +50,5 @@ class Fusion:
         if not len(places):
             return places, np.empty(0)
         meaning = self._index.similarities(vectors, places) / self._index.spread(vectors)
-        votes = log_softmax(lexical[:, places].astype(np.float64) + _MEANING * meaning, axis=1)
-        return places, np.exp(votes.max(axis=0) + _TOOL_AFTER_VOTE * (context[places] - _TOOL))
+        votes = log_softmax(lexical[:, places].astype(np.float64) + self._dense_weight * _MEANING * meaning, axis=1)
+        return places, np.exp(votes.max(axis=0) + self._lexical_weight * _TOOL_AFTER_VOTE * (context[places] - _TOOL))

@@ -11,7 +11,7 @@ class Recipe(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     data_path: str = Field(description="a folder with corpus.tsv, the queries and the qrels")
-    output_path: str = Field(description="a new or empty folder for the best model")
+    output_path: str = Field(description="a new or empty folder for the best model: a path or a URI")
     model_name: str = Field(DEFAULT_MODEL, description="the model to start from; a bare encoder is mean-pooled")
     num_epochs: int = Field(5, ge=1, le=10_000, description="passes over the pairs")
     train_batch_size: int = Field(32, ge=1, le=8192, description="pairs in one step, on each worker")
@@ -24,4 +24,3 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0, lt=2**31, description="for the split, the order and dropout")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes GPUs if there are any")
     num_workers: int | None = Field(None, ge=1, le=4096, description="(default: one for each GPU, or 1)")
-    storage_path: str | None = Field(None, description="a folder or URI that all nodes share, if there are several")

@@ -29,7 +29,7 @@ class Searcher:
         self._encoder = encoder
         self._tools = ToolNames(documents)
         self._index = VectorIndex(vectors, gpu=encoder.on_gpu)
-        self._fusion = Fusion(documents, self._index) if options.ranking == "hybrid" else None
+        self._fusion = Fusion(documents, self._index, options) if options.ranking == "hybrid" else None
         self._reranker = Reranker(options.reranker, options.device) if options.reranker else None
         self._turn = threading.Lock()
 

@@ -5,20 +5,23 @@ The word indexes and FAISS's are built from the corpus at each start.
 """
 
 import hashlib
+import io
 import os
-import uuid
+import re
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from engine.core.errors import one_line
+from engine.core.folder import Folder, StorageError, below
+from engine.core.mirror import cache_folder
 
 VERSION = 1
 KEPT_FOR_A_MODEL = 16
+_NAME = re.compile(r"[0-9a-f]{16}\.npz")
 
 Embed = Callable[[list[str]], np.ndarray]
 Note = Callable[[str], None]
@@ -30,17 +33,13 @@ class Embedded:
 
     vectors: np.ndarray
     fresh: int
-    path: Path | None
-
-
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "toolgrove", "indexes")
+    path: str | None
 
 
 class IndexStore:
     def __init__(self, folder: str | None, model: str, note: Note) -> None:
         """`model` is the model's identity, and `note` is told of each file that is of no use."""
-        self._folder = (Path(folder).expanduser() if folder else default_folder()) / _hash(model)[:16]
+        self._folder = Folder(below(folder or str(cache_folder("indexes")), _hash(model)[:16]))
         self._model = model
         self._note = note
 
@@ -48,33 +47,34 @@ class IndexStore:
         """One vector for each text. `embed` is called once with the new texts, if there are any."""
         hashes = [_hash(text) for text in texts]
         wanted = dict(zip(hashes, texts, strict=True))
-        path = self._folder / f"{_hash(''.join(sorted(wanted)))[:16]}.npz"
-        known = self._read(path, wanted)
+        name = f"{_hash(''.join(sorted(wanted)))[:16]}.npz"
+        path, files = f"{self._folder.name}/{name}", self._files()
+        known = self._read(name, wanted) if name in files else {}
         whole = len(known) == len(wanted)
-        for other in self._files():
-            if other != path and (missing := {key: text for key, text in wanted.items() if key not in known}):
+        for other in files:
+            if other != name and (missing := {key: text for key, text in wanted.items() if key not in known}):
                 known |= self._read(other, missing)
         if fresh := [key for key in wanted if key not in known]:
             known |= zip(fresh, embed([wanted[key] for key in fresh]), strict=True)
-        if whole:
+        if whole and self._folder.local:
             with suppress(OSError):
-                path.touch()
-        saved = whole or self._write(path, known)
+                os.utime(path)
+        saved = whole or self._write(name, known)
         return Embedded(np.stack([known[key] for key in hashes]), len(fresh), path if saved else None)
 
-    def _files(self) -> list[Path]:
-        """The last used first."""
-        times = {}
-        with suppress(OSError):
-            for path in self._folder.glob("[0-9a-f]" * 16 + ".npz"):
-                with suppress(FileNotFoundError):
-                    times[path] = path.stat().st_mtime_ns
-        return sorted(times, key=times.__getitem__, reverse=True)
+    def _files(self) -> list[str]:
+        """The last used first; on a remote store, the last written."""
+        with suppress(StorageError):
+            ours = [info for info in self._folder.entries() if _NAME.fullmatch(info.base_name)]
+            return [info.base_name for info in sorted(ours, key=lambda info: info.mtime_ns, reverse=True)]
+        return []
 
-    def _read(self, path: Path, wanted: dict[str, str]) -> dict[str, np.ndarray]:
+    def _read(self, name: str, wanted: dict[str, str]) -> dict[str, np.ndarray]:
         """The zip format's checksums show a file that is cut off or changed."""
+        if (data := self._folder.read(name)) is None:
+            return {}
         try:
-            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+            with np.lib.npyio.NpzFile(io.BytesIO(data)) as file:
                 if (version := file["toolgrove_index"].item()) != VERSION:
                     raise ValueError(f"its format is version {version}, not {VERSION}")
                 if file["model"].item() != self._model:
@@ -83,31 +83,26 @@ class IndexStore:
                 if wanted.keys().isdisjoint(hashes):
                     return {}
                 return {key: row for key, row in zip(hashes, file["vectors"], strict=True) if key in wanted}
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
-            self._note(f"{path}: this index is cut off, damaged or stale, and is discarded ({one_line(error)})")
-            with suppress(OSError):
-                path.unlink()
+            cause = f"this index is cut off, damaged or stale, and is discarded ({one_line(error)})"
+            self._note(f"{self._folder.name}/{name}: {cause}")
+            with suppress(StorageError):
+                self._folder.delete(name)
             return {}
 
-    def _write(self, path: Path, known: dict[str, np.ndarray]) -> bool:
-        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    def _write(self, name: str, known: dict[str, np.ndarray]) -> bool:
+        stream = io.BytesIO()
+        hashes, vectors = np.array(list(known), "S"), np.stack(list(known.values()))
+        np.savez(stream, toolgrove_index=VERSION, model=self._model, hashes=hashes, vectors=vectors)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as stream:
-                hashes, vectors = np.array(list(known), "S"), np.stack(list(known.values()))
-                np.savez(stream, toolgrove_index=VERSION, model=self._model, hashes=hashes, vectors=vectors)
-            partial.replace(path)
-            for old in self._files()[KEPT_FOR_A_MODEL:]:
-                old.unlink(missing_ok=True)
-            return True
-        except OSError as error:
-            self._note(f"{self._folder}: the index is not saved: {error.strerror}")
+            self._folder.make()
+            self._folder.write(name, stream.getvalue())
+            for old in [other for other in self._files() if other != name][KEPT_FOR_A_MODEL - 1 :]:
+                self._folder.delete(old)
+        except StorageError as error:
+            self._note(f"the index is not saved: {error}")
             return False
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+        return True
 
 
 def _hash(text: str) -> str:

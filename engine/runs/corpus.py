@@ -74,6 +74,7 @@ def plan_corpus(plan: Plan) -> Corpus | None:
         reranker=settings.reranker,
         device=settings.device,
     )
+    options = replace(options, lexical_weight=settings.lexical_weight, dense_weight=settings.dense_weight)
     return Corpus(documents, options, settings.index_dir)
 
 

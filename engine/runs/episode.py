@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from engine.core.errors import one_line, redact
+from engine.core.folder import StorageError
 from engine.core.literals import encodable
 from engine.core.model import Model, close
 from engine.core.task import Binding, Task
@@ -16,10 +17,9 @@ from engine.runs.cases import CaseTools
 from engine.runs.corpus import Corpus
 from engine.runs.equipment import Equipment
 from engine.runs.finding import Finder, offered
-from engine.runs.folder import StorageError
 from engine.runs.journal import Journal
 from engine.runs.plan import Plan
-from engine.runs.records import Record
+from engine.runs.records import UNSTORED, Record
 from engine.runs.store import RunStore
 from engine.search.budget import Counts
 from engine.search.expand import Search
@@ -81,6 +81,7 @@ class Episodes:
             record = Record(
                 query_id=task.id,
                 status="failed",
+                stop=UNSTORED if isinstance(error, StorageError) else None,
                 error=encodable(redact(one_line(error), self._secrets)),
                 seconds=time.monotonic() - started,
                 counts=counts,

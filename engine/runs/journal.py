@@ -15,9 +15,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from engine.core.errors import ContextOverflow, ToolgroveError, one_line
+from engine.core.folder import Folder
 from engine.core.model import Completion, Model, Request
 from engine.core.tools import Change, Code, Effect, Environment, Observation, Unsent
-from engine.runs.folder import Folder
 
 FORMAT_VERSION = 1
 JOURNAL = "journal"

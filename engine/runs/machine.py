@@ -13,8 +13,8 @@ from typing import Literal
 import psutil
 
 from engine.core.errors import InputError, one_line
+from engine.core.folder import Folder
 from engine.core.version import __version__
-from engine.runs.folder import Folder
 from engine.runs.settings import Settings, environment_names
 
 GIB = 2**30

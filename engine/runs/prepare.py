@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.task import Task
 from engine.runs.assembly import settle_format
 from engine.runs.cases import suite_tasks
 from engine.runs.corpus import Corpus, plan_corpus
-from engine.runs.folder import Folder
 from engine.runs.identity import model_identity, run_identity
 from engine.runs.plan import CHAT, Plan, model_fields, plan_tools
 from engine.runs.records import Record
@@ -39,11 +39,30 @@ class Job:
         return [task for task in self.tasks if task.id not in self.finished]
 
 
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A job before it has a folder. A rerun must match its `identity`."""
+
+    plan: Plan
+    tasks: list[Task]
+    corpus: Corpus | None
+    identity: dict[str, Any]
+
+
 def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None = None) -> Job:
     """`queries` stands in for the query file. Raises `InputError`, and then leaves the folder as it was."""
     if not settings.output_answer_file:
         raise InputError("--output_answer_file is needed: the folder for the run")
     store = RunStore(settings.output_answer_file, settings.method)
+    work = examine(settings, queries)
+    ids = [task.id for task in work.tasks]
+    store.open(work.identity, ids, overwrite=settings.overwrite)
+    start_recording(work.plan)
+    return Job(work.plan, store, work.tasks, store.finished(ids), work.corpus)
+
+
+def examine(settings: Settings, queries: Iterable[str | dict[str, Any]] | None = None) -> Work:
+    """Read and check everything, and write nothing."""
     if settings.record:
         refuse_if_temporary("--record", Folder(settings.record))
     plan = list_sources(plan_tools(settings))
@@ -56,11 +75,7 @@ def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None =
     plan = plan_simulation(settle_format(plan), read=source == settings.input_query_file)
     if corpus and settings.simulate:
         plan = replace(plan, samples=corpus.samples())
-    identity = run_identity(plan, model, tasks, corpus)
-    tasks = tasks[: settings.limit]
-    store.open(identity, [task.id for task in tasks], overwrite=settings.overwrite)
-    start_recording(plan)
-    return Job(plan, store, tasks, store.finished(task.id for task in tasks), corpus)
+    return Work(plan, tasks[: settings.limit], corpus, run_identity(plan, model, tasks, corpus))
 
 
 def _tasks(plan: Plan, queries: Iterable[str | dict[str, Any]] | None) -> tuple[list[Task], str]:

@@ -7,6 +7,8 @@ from engine.search.budget import Counts
 from engine.tasks.scoring import Score
 
 Status = Literal["answered", "unanswered", "failed", "missing"]
+#: The `stop` of a query that failed because a file could not be read or written.
+UNSTORED = "storage"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

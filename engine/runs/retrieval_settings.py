@@ -15,8 +15,10 @@ class RetrievalSettings(ToolSettings):
     retrieval_model_path: PathText | None = free(RETRIEVAL, f"a sentence-transformers model (default: {DEFAULT_MODEL})")
     document_text: Style | None = free(RETRIEVAL, "what that model embeds (default: what it was trained on)")
     ranking: Ranking | None = free(RETRIEVAL, "dense is the cosine alone (default: hybrid, or dense with --compat)")
+    lexical_weight: float = option(RETRIEVAL, "scales the evidence of words in a hybrid ranking", 1, ge=0, le=100)
+    dense_weight: float = option(RETRIEVAL, "scales that of the embeddings", 1, ge=0, le=100)
     reranker: PathText | None = free(RETRIEVAL, "a cross-encoder that reorders the best hits")
-    index_dir: PathText | None = free(RETRIEVAL, "saved indexes (default: ~/.cache/toolgrove/indexes)")
+    index_dir: PathText | None = free(RETRIEVAL, "saved indexes: a path or a URI (default: ~/.cache/toolgrove/indexes)")
 
     @property
     def open_domain(self) -> bool:

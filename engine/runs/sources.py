@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.loops import run_to_end
 from engine.core.task import Binding
-from engine.runs.folder import Folder
 from engine.runs.plan import Plan, check_url
 from engine.toolbench import schemas
 from engine.toolbench.direct import DirectApis

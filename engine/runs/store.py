@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from engine.core.errors import InputError
+from engine.core.folder import SCRATCH, Folder
 from engine.core.version import __version__
-from engine.runs.folder import SCRATCH, Folder
 from engine.runs.journal import JOURNAL
 from engine.runs.records import Record
 from engine.search.budget import Counts
@@ -56,8 +56,7 @@ class RunStore:
         self.folder.create(RECORDS, JOURNAL)
         if not resuming:
             records = [f"{RECORDS}/{name}" for name in self.folder.sizes(RECORDS)] if stored else []
-            for name in (*answers, *records, *journals):
-                self.folder.delete(name)
+            list(self.folder.each(self.folder.delete, (*answers, *records, *journals)))
             manifest = {"toolgrove_run": FORMAT_VERSION, "created_by": __version__, "settings": identity}
             self.folder.write(MANIFEST, _encode(manifest))
         self.folder.write(QUERIES, _encode({"toolgrove_run": FORMAT_VERSION, "query_ids": query_ids}))
@@ -78,13 +77,15 @@ class RunStore:
     def finished(self, ids: Iterable[str]) -> dict[str, Record]:
         """The records of those queries that have a whole answer."""
         sizes = self.folder.sizes()
-        found = {}
-        for query_id in ids:
-            size = sizes.get(answer_name(query_id, self._method))
-            record = self.record(query_id) if size else None
-            if record and record.whole and (size == record.answer_bytes or self.answer(query_id)):
-                found[query_id] = record
-        return found
+
+        def whole(query_id: str) -> Record | None:
+            record, size = self.record(query_id), sizes[answer_name(query_id, self._method)]
+            return (
+                record if record and record.whole and (size == record.answer_bytes or self.answer(query_id)) else None
+            )
+
+        present = [query_id for query_id in ids if sizes.get(answer_name(query_id, self._method))]
+        return {record.query_id: record for record in self.folder.each(whole, present) if record}
 
     def done(self, query_id: str) -> Record | None:
         """The record of a query that has a whole answer."""

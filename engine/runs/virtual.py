@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.model import Model
 from engine.runs.assembly import settle_format
-from engine.runs.folder import Folder
 from engine.runs.plan import Plan, check_url, model_fields, plan_tools
 from engine.runs.settings import Settings
 from engine.toolbench.service import ToolService

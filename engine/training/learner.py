@@ -14,6 +14,7 @@ import transformers
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from engine.core.errors import InputError, one_line
+from engine.core.mirror import on_disk
 from engine.core.task import derive_seed
 from engine.models.export import CARD, write_card
 from engine.models.local.loading import load_config, load_weights
@@ -124,7 +125,7 @@ def _with_adapter(plan: Plan, model: Any) -> Any:
     settings = plan.settings
     if adapter := plan.checkpoint.lora_path:
         with loading(adapter):
-            return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+            return peft.PeftModel.from_pretrained(model, on_disk(adapter), is_trainable=True)
     targets = settings.lora_target_modules
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",

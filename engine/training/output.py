@@ -2,17 +2,13 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-import pyarrow.fs
-
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.version import __version__
 from engine.models.export import ADAPTER
-from engine.runs.folder import Folder, StorageError
 from engine.runs.store import refuse_if_temporary
 
 VERSION = 1
@@ -28,7 +24,7 @@ class Output:
         self._folder = Folder(location)
         refuse_if_temporary("--output_dir", self._folder)
         self.name = self._folder.name
-        self._fs, self._path = pyarrow.fs.FileSystem.from_uri(self.name if self._folder.local else location)
+        self.writing, self.reading = self._folder.writing, self._folder.reading
 
     def manifest(self) -> dict[str, Any] | None:
         if (data := self._folder.read(MANIFEST)) is None:
@@ -60,8 +56,8 @@ class Output:
         self._write({"created_by": __version__, "settings": identity, "checkpoints": [], "files": [], "result": None})
         for name in stored["files"] if stored else ():
             self._folder.delete(os.path.basename(name))
-        self._delete(CHECKPOINTS)
-        self._delete(LOGS)
+        self._folder.delete_folder(CHECKPOINTS)
+        self._folder.delete_folder(LOGS)
 
     def update(self, **fields: Any) -> None:
         self._write((self.manifest() or {}) | fields)
@@ -75,50 +71,10 @@ class Output:
         kept = [*(self.manifest() or {})["checkpoints"], name][-keep:]
         self.update(checkpoints=kept)
         for other in self._names(CHECKPOINTS) - set(kept):
-            self._delete(f"{CHECKPOINTS}/{other}")
-
-    @contextmanager
-    def writing(self, subfolder: str = "") -> Iterator[str]:
-        """A local folder, whose files are in `subfolder` afterwards."""
-        target = f"{self._path}/{subfolder}".rstrip("/")
-        with self._errors(subfolder):
-            if self._folder.local:
-                os.makedirs(target, exist_ok=True)
-                yield target
-                return
-            with tempfile.TemporaryDirectory(prefix="toolgrove-") as staged:
-                yield staged
-                for folder, _, _ in os.walk(staged):
-                    self._fs.create_dir(target + folder.removeprefix(staged))
-                pyarrow.fs.copy_files(staged, target, destination_filesystem=self._fs)
-
-    @contextmanager
-    def reading(self, subfolder: str) -> Iterator[str]:
-        """A local folder with the files of `subfolder`."""
-        source = f"{self._path}/{subfolder}"
-        if self._folder.local:
-            yield source
-            return
-        with tempfile.TemporaryDirectory(prefix="toolgrove-") as staged:
-            with self._errors(subfolder):
-                pyarrow.fs.copy_files(source, staged, source_filesystem=self._fs)
-            yield staged
+            self._folder.delete_folder(f"{CHECKPOINTS}/{other}")
 
     def _write(self, manifest: dict[str, Any]) -> None:
         self._folder.write(MANIFEST, json.dumps({_MARK: VERSION} | manifest, indent=1).encode())
 
     def _names(self, subfolder: str) -> set[str]:
-        selector = pyarrow.fs.FileSelector(f"{self._path}/{subfolder}".rstrip("/"), allow_not_found=True)
-        with self._errors(subfolder):
-            return {info.base_name for info in self._fs.get_file_info(selector)}
-
-    def _delete(self, subfolder: str) -> None:
-        with self._errors(subfolder), suppress(FileNotFoundError, NotADirectoryError):
-            self._fs.delete_dir(f"{self._path}/{subfolder}")
-
-    @contextmanager
-    def _errors(self, subfolder: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(f"{self.name}/{subfolder}".rstrip("/") + f": {one_line(error)}") from None
+        return {info.base_name for info in self._folder.entries(subfolder)}

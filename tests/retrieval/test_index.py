@@ -1,5 +1,6 @@
 import importlib.metadata
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def test_only_new_and_changed_texts_are_embedded(tmp_path):
 
 def test_an_index_that_is_cut_off_or_changed_anywhere_gives_the_right_vectors(tmp_path):
     index = Watched(tmp_path)
-    path = index("ant", "bee").path
+    path = Path(index("ant", "bee").path)
     whole = path.read_bytes()
     for end in range(0, len(whole), 37):
         path.write_bytes(whole[:end])
@@ -55,8 +56,8 @@ def test_an_index_that_is_cut_off_or_changed_anywhere_gives_the_right_vectors(tm
 
 def test_an_index_of_another_version_or_model_is_made_again(tmp_path, monkeypatch):
     index = Watched(tmp_path)
-    path = index("ant").path
-    path.write_bytes(Watched(tmp_path, "another model")("ant").path.read_bytes())
+    path = Path(index("ant").path)
+    path.write_bytes(Path(Watched(tmp_path, "another model")("ant").path).read_bytes())
     assert index("ant").fresh == 1 and "another model made it" in index.notes[0]
     monkeypatch.setattr(store, "VERSION", 2)
     assert index("ant").fresh == 1 and "version 1, not 2" in index.notes[1]
@@ -64,11 +65,11 @@ def test_an_index_of_another_version_or_model_is_made_again(tmp_path, monkeypatc
 
 def test_old_indexes_make_way_and_other_files_stay(tmp_path):
     index = Watched(tmp_path)
-    folder = index("first").path.parent
+    folder = Path(index("first").path).parent
     (folder / "mine.npz").write_text("not an index")
     for number in range(store.KEPT_FOR_A_MODEL + 3):
         index(f"text {number}")
-    assert len(list(folder.iterdir())) == store.KEPT_FOR_A_MODEL + 1 and not index.notes
+    assert len(list(folder.glob("*.npz"))) == store.KEPT_FOR_A_MODEL + 1 and not index.notes
 
 
 def test_a_folder_that_cannot_be_written_stops_index_but_not_search(cli, corpus):

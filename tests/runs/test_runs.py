@@ -6,7 +6,7 @@ import pytest
 
 import engine
 from engine.core.errors import Outage
-from engine.runs.folder import Folder, StorageError
+from engine.core.folder import Folder, StorageError
 from engine.runs.settings import load_settings
 from engine.tasks.scoring import matches
 from tests.support import scripted

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.tools import Code
-from engine.runs.folder import Folder
 from engine.toolbench.importing import ADDED, KNOWN, OTHER, PASSING, UNREADABLE, import_replies
 from engine.tools.recording.store import Key, Recording
 

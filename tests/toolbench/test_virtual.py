@@ -9,8 +9,8 @@ from contextlib import ExitStack, aclosing
 import httpx
 import pytest
 
+from engine.core.folder import Folder
 from engine.core.tools import Observation
-from engine.runs.folder import Folder
 from engine.runs.settings import load_settings
 from engine.runs.virtual import plan_virtual
 from engine.toolbench.service import ToolService

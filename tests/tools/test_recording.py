@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder
 from engine.core.task import Binding
 from engine.core.tools import Code, Effect, Observation, ToolSpec
-from engine.runs.folder import Folder
 from engine.tools.recording.replies import Miss, Replies
 from engine.tools.recording.store import Key, Recording
 

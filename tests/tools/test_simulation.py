@@ -5,9 +5,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from engine.core.errors import Outage
+from engine.core.folder import Folder
 from engine.core.task import Binding
 from engine.core.tools import Observation, ToolSpec
-from engine.runs.folder import Folder
 from engine.toolbench.templates import read_samples, sample_of
 from engine.tools.recording.replies import Replies
 from engine.tools.recording.store import Key, Recording

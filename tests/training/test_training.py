@@ -127,7 +127,7 @@ def test_a_stopped_training_resumes_exactly(job, kind, changes, tmp_path):
 
 
 def test_a_folder_that_is_reached_by_uri_resumes_and_gets_the_model(job, tmp_path, monkeypatch):
-    from engine.runs.folder import Folder
+    from engine.core.folder import Folder
 
     def remote(location):
         folder = Folder(location)

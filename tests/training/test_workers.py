@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from engine.distributed.cluster import ray_session
-from engine.distributed.train_group import Group
 from engine.distributed.training import train
+from engine.distributed.workers import Workers
 from engine.models.checkpoint import Checkpoint
 from engine.models.local.loading import load_model
 from engine.training.batches import passes, plan_steps
@@ -67,7 +67,7 @@ def test_each_zero_stage_matches_one_plain_process(job, tmp_path):
         sockets = psutil.Process().net_connections("inet")
         return histories, [socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN]
 
-    histories, listening = Group(plan, embedded=True).run(work, {"runs": runs})
+    histories, listening = Workers("cpu", 2).run(work, {"runs": runs})
     addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in listening]
     assert addresses and all(address.is_loopback for address in addresses)
     tokens = torch.arange(3, 40)[None]

@@ -3,9 +3,9 @@
 import codecs
 import json
 
+from engine.core.folder import Folder
 from engine.core.literals import dump, encodable
 from engine.evaluation.calls.results import FORMAT_VERSION, CallResults
-from engine.runs.folder import Folder
 from engine.toolbench.sheets import write_sheet
 
 

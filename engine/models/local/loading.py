@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from engine.core.errors import InputError
+from engine.core.mirror import on_disk
 from engine.models.checkpoint import Checkpoint
 from engine.models.export import read_card
 from engine.models.tokenizer import loading
@@ -21,14 +22,14 @@ def load_model(checkpoint: Checkpoint) -> tuple[Any, int]:
         import peft
 
         with loading(checkpoint.lora_path):
-            model = peft.PeftModel.from_pretrained(model, checkpoint.lora_path).merge_and_unload()
+            model = peft.PeftModel.from_pretrained(model, on_disk(checkpoint.lora_path)).merge_and_unload()
     return model.eval().requires_grad_(False), context
 
 
 def load_config(checkpoint: Checkpoint) -> tuple[Any, int]:
     """The configuration, with the RoPE that the adapter was trained with or that is asked for; and the context."""
     with loading(checkpoint.path):
-        config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(on_disk(checkpoint.path), trust_remote_code=False)
         if card := read_card(checkpoint.lora_path):
             config.get_text_config().update(card.rope)
         return config, set_context(config.get_text_config(), checkpoint)
@@ -38,10 +39,12 @@ def load_weights(path: str, config: Any, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     with loading(path):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            path, config=config, trust_remote_code=False, output_loading_info=True, **options
+            on_disk(path), config=config, trust_remote_code=False, output_loading_info=True, **options
         )
     if report["missing_keys"]:
         raise InputError(f"{path}: the weights lack {min(report['missing_keys'])}")
+    # An adapter names its base by this, and must not name one machine's copy.
+    model.name_or_path = path
     return model
 
 

@@ -15,30 +15,17 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from engine.core.errors import InputError, one_line, redact
+from engine.core.folder import Folder
 from engine.core.task import Binding
 from engine.core.tools import Code, Observation
 
 VERSION = 1
 MANIFEST = "recording.json"
-
-
-class Storage(Protocol):
-    """A folder in which every write is atomic."""
-
-    name: str
-
-    def make(self, *subfolders: str) -> None: ...
-
-    def sizes(self, subfolder: str = "") -> dict[str, int]: ...
-
-    def read(self, name: str) -> bytes | None: ...
-
-    def write(self, name: str, data: bytes) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -83,7 +70,7 @@ _ENTRY, _BINDINGS, _MANIFEST = TypeAdapter(Entry), TypeAdapter(list[Binding]), T
 class Recording:
     """Every method blocks, and may be called from several threads."""
 
-    def __init__(self, folder: Storage) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.name = folder.name
         self._folder = folder
         self._made: set[str] = set()

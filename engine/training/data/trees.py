@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.core.errors import InputError, one_line
+from engine.core.folder import Folder, StorageError
 from engine.core.messages import Message
 from engine.core.tools import ToolSpec
 from engine.evaluation.votes import outcome
 from engine.formats.pack import Pack
-from engine.runs.folder import Folder, StorageError
 from engine.runs.store import FORMAT_VERSION, MANIFEST, RECORDS
 from engine.toolbench.answers import answer_name
 from engine.toolbench.converted import convert, expecting

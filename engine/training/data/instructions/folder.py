@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from engine.core.errors import InputError
-from engine.runs.folder import Folder
+from engine.core.folder import Folder
 from engine.runs.store import refuse_if_temporary
 from engine.toolbench.subsets import SUBSETS
 from engine.training.data.instructions.sampling import TRAIN

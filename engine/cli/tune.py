@@ -1,0 +1,55 @@
+"""`toolgrove tune`: sweep settings, and test the best."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from engine.cli.output import printable
+from engine.distributed.tuning import tune
+from engine.tuning.outcome import Tuned
+
+
+def register(commands: Any) -> None:
+    about = "sweep search, retrieval or training settings on one split, and test the best on another"
+    parser = commands.add_parser("tune", help=about, description=about.capitalize() + ".")
+    parser.add_argument("sweep", metavar="FILE", help="the sweep, as YAML")
+    parser.add_argument("--output_dir", "--output-dir", required=True, metavar="FOLDER", help="a path or a URI")
+    parser.add_argument("--overwrite", action="store_true", help="delete the folder's trials instead of resuming")
+    about = "a cluster to join; `local` always starts an embedded Ray (default: $RAY_ADDRESS)"
+    parser.add_argument("--ray_address", "--ray-address", metavar="ADDRESS", help=about)
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON on stdout")
+    parser.set_defaults(run=run)
+
+
+def run(given: argparse.Namespace) -> int:
+    with redirect_stdout(sys.stderr):
+        tuned = tune(given.sweep, output_dir=given.output_dir, overwrite=given.overwrite, ray_address=given.ray_address)
+        _print(tuned)
+    if given.json:
+        print(json.dumps(tuned.summary))
+    return 0 if tuned.ok else 1
+
+
+def _print(tuned: Tuned) -> None:
+    table = Table("Trial", "Status", "Queries", "Pass rate", "Win rate", "Tokens")
+    for trial in tuned.trials:
+        cells = [
+            cell
+            for last in trial.measures[-1:]
+            for cell in (str(last.queries), f"{last.pass_rate:.1f}", f"{last.win_rate:.1f}", f"{last.tokens:,.0f}")
+        ]
+        table.add_row(Text(trial.label), "best" if trial == tuned.best else trial.status, *cells)
+    Console().print(table)
+    for row in tuned.test.rows:
+        if rate := row.overall.pass_rate:
+            span = f"{rate.value:.1f}% ({rate.low:.1f} to {rate.high:.1f})"
+            print(f"On the test split, {row.name}: {span}, {row.spend.tokens or 0:,.0f} tokens a query")
+    for gain in filter(None, (comparison.difference for comparison in tuned.test.comparisons)):
+        print(f"Gain: {gain.value:+.1f} points (paired 95% interval {gain.low:+.1f} to {gain.high:+.1f})")
+    print(printable(f"Settings: {tuned.folder}/infer.yaml\nChart: {tuned.folder}/tune/report.html"))

@@ -1,0 +1,61 @@
+"""A model's folder at a URI, copied once to each machine that loads it."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from engine.core.errors import InputError
+from engine.core.folder import Folder, StorageError
+
+#: What training leaves beside a model.
+_LEFT_BEHIND = ("checkpoints", "tensorboard")
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "toolgrove", name)
+
+
+def on_disk(model: str) -> str:
+    """A hub name or a path as it is, and for a URI a local copy. The copy is made again when a file there changes."""
+    if "://" not in model:
+        return model
+    if urlsplit(model).password:
+        raise InputError("a model's URI is stored with its results, so give the store's keys in the environment")
+    folder = Folder(model)
+    if folder.local:
+        return folder.name
+    files = dict(sorted(_files(folder, "")))
+    if not files:
+        raise InputError(f"{folder.name}: no such model folder")
+    key = hashlib.sha256(ascii((folder.name, files)).encode()).hexdigest()[:16]
+    copy = cache_folder("models") / key
+    partial = copy.with_suffix(".partial")
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(copy.with_suffix(".lock")):
+            if not copy.is_dir():
+                for name in files:
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                    folder.download(name, str(partial / name))
+                partial.rename(copy)
+    except (OSError, StorageError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise StorageError(f"{folder.name} cannot be copied to {copy.parent}: {error}") from None
+    return str(copy)
+
+
+def _files(folder: Folder, prefix: str) -> Iterator[tuple[str, Any]]:
+    for info in folder.entries(prefix):
+        name = prefix + info.base_name
+        if info.base_name.startswith(".") or name in _LEFT_BEHIND:
+            continue
+        if info.is_file:
+            yield name, (info.size, info.mtime_ns)
+        else:
+            yield from _files(folder, f"{name}/")

@@ -1,0 +1,103 @@
+"""A sweep is a folder: a manifest, and for each trial its record, its runs and any model. Trial 0 has the defaults."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from engine.core.errors import InputError
+from engine.core.folder import Folder, below
+from engine.core.version import __version__
+from engine.runs.store import refuse_if_temporary
+from engine.tuning.space import Point
+
+VERSION = 1
+MANIFEST, TRIALS, LOGS, TUNE_REPORT, TEST_REPORT = "sweep.json", "trials", "tensorboard", "tune", "test"
+_MARK = "toolgrove_sweep"
+_MAX_LABEL = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measure:
+    """Over the first so many `queries`: rates in percent, and the mean tokens of a query."""
+
+    queries: int
+    pass_rate: float
+    win_rate: float
+    tokens: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """One that ASHA has `stopped` stays so. One that has `failed` runs again with the sweep."""
+
+    number: int
+    point: Point
+    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    measures: tuple[Measure, ...] = ()
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        """It can name a run in a report."""
+        if not self.number:
+            return "defaults"
+        values = (f"{name} {v:.3g}" if isinstance(v, float) else f"{name} {v}" for name, v in self.point.items())
+        return re.sub(r"[^\w .,@+-]+", "_", f"{self.number} - {', '.join(values)}")[:_MAX_LABEL].rstrip(" .")
+
+
+class SweepStore:
+    def __init__(self, location: str) -> None:
+        self.folder = Folder(location)
+        self._location = self.folder.name if self.folder.local else location
+        refuse_if_temporary("--output_dir", self.folder)
+
+    def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
+        """Start a sweep here, or check that the one which is here is the same."""
+        stored = self._read(MANIFEST)
+        if stored is None and any(not info.base_name.startswith(".") for info in self.folder.entries()):
+            raise InputError(f"{self.folder.name}: it holds files of something else; choose another --output_dir")
+        if stored and overwrite:
+            for name in (TRIALS, LOGS, TUNE_REPORT, TEST_REPORT):
+                self.folder.delete_folder(name)
+        elif stored and self.trials():
+            if changed := [name for name, value in stored["settings"].items() if identity.get(name, value) != value]:
+                raise InputError(
+                    f"{self.folder.name}: it holds a sweep that differs in {', '.join(changed)}; "
+                    "choose another --output_dir, or pass --overwrite"
+                )
+        self.folder.create(TRIALS)
+        self._write(MANIFEST, {"created_by": __version__, "settings": identity})
+
+    def place(self, *names: object) -> str:
+        """The location of a subfolder."""
+        return below(self._location, "/".join(map(str, names)))
+
+    def trials(self) -> list[Trial]:
+        names = (name.removesuffix(".json") for name in self.folder.sizes(TRIALS))
+        return list(self.folder.each(self.trial, sorted(int(name) for name in names if name.isdecimal())))
+
+    def trial(self, number: int) -> Trial:
+        name = f"{TRIALS}/{number}.json"
+        try:
+            fields = (self._read(name) or {})["trial"]
+            return Trial(**fields | {"measures": tuple(Measure(**each) for each in fields["measures"])})
+        except (KeyError, TypeError):
+            raise InputError(f"{self.folder.name}/{name}: not the record of a trial") from None
+
+    def save(self, trial: Trial) -> Trial:
+        self._write(f"{TRIALS}/{trial.number}.json", {"trial": asdict(trial)})
+        return trial
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        if (data := self.folder.read(name)) is None:
+            return None
+        try:
+            if (value := json.loads(data))[_MARK] == VERSION:
+                return value
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise InputError(f"{self.folder.name}/{name}: not a sweep's file of version {VERSION}")
+
+    def _write(self, name: str, fields: dict[str, Any]) -> None:
+        self.folder.write(name, json.dumps({_MARK: VERSION} | fields, indent=1).encode())

@@ -1,0 +1,178 @@
+"""A sweep's file, and the settings that each of its trials gets."""
+
+import os
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from engine.core.errors import InputError, one_line
+from engine.core.files import read_yaml
+from engine.evaluation.settings import EvaluationSettings, load_evaluation
+from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RETRIEVAL, RUNNING, TASKS, Options
+from engine.runs.settings import Settings, environment_names, field_note, load_settings
+from engine.training import settings as training
+from engine.tuning.space import Point, Range, Space, grid_size
+
+TRAIN, WIDTH = "train.", "width"
+MAX_TRIALS = 10_000
+KEYS = ("openai_key", "toolbench_key", "rapidapi_key")
+
+Split = Literal["tune", "test"]
+
+_OF_A_SPLIT = ("input_query_file", "limit", "task_split", "task_cases", "task_seed")
+_SUITE_SPLITS = {"tune": {"task_split": "train", "task_seed": 1}, "test": {"task_split": "test"}}
+_OF_EVERY_JOB = ("local", "ray_address", "overwrite")
+#: By section, what the sweep decides.
+_RESERVED = {
+    "infer": (*_OF_EVERY_JOB, "output_answer_file", "question"),
+    "train": (*_OF_EVERY_JOB, "output_dir", "overwrite_output_dir"),
+    "evaluate": (*_OF_EVERY_JOB, "output", "reference", "test_ids", "labels", "price", "pass_rate_result_path"),
+}
+_SENT_WITH_A_REQUEST = ("temperature", "max_new_tokens", "retrieved_api_nums", "tool_lookups")
+
+
+class Stopping(Options):
+    """ASHA keeps the best trial of each `factor`, after `first` queries and after each `factor` times as many."""
+
+    first: int = Field(ge=1)
+    factor: int = Field(2, ge=2)
+
+
+class Sweep(Options):
+    infer: dict[str, Any]
+    train: dict[str, Any] | None = None
+    evaluate: dict[str, Any] = Field(default_factory=dict)
+    tune_on: dict[str, Any] = Field(default_factory=dict)
+    test_on: dict[str, Any] = Field(default_factory=dict)
+    space: Space = Field(min_length=1)
+    search: Literal["grid", "random", "optuna"] = "grid"
+    trials: int | None = Field(None, ge=1, le=MAX_TRIALS)
+    metric: Literal["pass_rate", "win_rate"] = "pass_rate"
+    asha: Stopping | None = None
+    parallel: int | None = Field(None, ge=1, le=1024)
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    @model_validator(mode="after")
+    def _countable(self) -> Self:
+        if self.search != "grid" and not self.trials:
+            raise ValueError(f"a {self.search} search needs `trials`")
+        if self.search == "grid" and any(isinstance(values, Range) for values in self.space.values()):
+            raise ValueError("a grid takes lists of values; for a range, set `search` to random or optuna")
+        if self.search == "grid" and (size := grid_size(self.space)) > (most := self.trials or MAX_TRIALS):
+            raise ValueError(f"the grid has {size:,} points, and `trials` allows {most:,}; use a random search")
+        return self
+
+    @property
+    def shares_model(self) -> bool:
+        """Whether one deployment of the model can serve every trial."""
+        return self.train is None and not self._varies((MODEL, LOCAL, REMOTE), ("max_parallel_calls", "compat"))
+
+    @property
+    def shares_retriever(self) -> bool:
+        return not self._varies((RETRIEVAL,), ("compat", "tools", "openapi", "mcp", "tool_root_dir"))
+
+    def _varies(self, groups: tuple[str, ...], others: tuple[str, ...]) -> bool:
+        names = (self.space.keys() & Settings.model_fields.keys()) - set(_SENT_WITH_A_REQUEST)
+        return any(name in others or field_note(name, "group") in groups for name in names)
+
+    def stages(self, queries: int) -> list[int]:
+        """After how many queries a trial is measured."""
+        sizes, size = [], self.asha.first if self.asha else queries
+        while self.asha and size < queries:
+            sizes.append(size)
+            size *= self.asha.factor
+        return [*sizes, queries]
+
+    def infer_values(self, point: Point) -> dict[str, Any]:
+        values = self.infer | {name: value for name, value in point.items() if not name.startswith(TRAIN)}
+        if WIDTH in values:
+            method = str(values.get("method") or Settings.model_fields["method"].default)
+            values["method"] = re.sub(r"\d+$", "", method) + str(values.pop(WIDTH))
+        return values
+
+    def train_values(self, point: Point) -> dict[str, Any]:
+        own = {name.removeprefix(TRAIN): value for name, value in point.items() if name.startswith(TRAIN)}
+        return (self.train or {}) | own
+
+    def run_settings(self, point: Point, split: Split, **more: Any) -> Settings:
+        defaults = _SUITE_SPLITS[split] if self.infer.get("task") else {}
+        chosen = defaults | (self.tune_on if split == "tune" else self.test_on)
+        return load_settings(self.infer_values(point) | chosen | {"disable_tqdm": True} | more)
+
+    def judge_settings(self, output: str) -> EvaluationSettings:
+        return load_evaluation(self.evaluate | {"output": output, "disable_tqdm": True})
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed sweep must keep. Its runs and trainings check their own settings."""
+        return self.model_dump(mode="json", include={"space", "search", "metric", "asha", "seed"})
+
+
+def load_sweep(path: str | os.PathLike[str]) -> Sweep:
+    """Every value that a trial could get is checked. A section's `config` names a file that it overrides."""
+    given = read_yaml(os.fspath(path))
+    try:
+        for name in _RESERVED:
+            if isinstance(section := given.get(name), dict):
+                base = read_yaml(str(section.pop("config"))) if "config" in section else {}
+                given[name] = {str(key).replace("-", "_"): value for key, value in (base | section).items()}
+        sweep = Sweep.model_validate(given)
+        _check_sections(sweep)
+        return sweep.model_copy(update={"space": {name: _checked(sweep, name) for name in sweep.space}})
+    except (ValidationError, InputError) as error:
+        raise InputError(f"{path}: {one_line(error)}") from None
+
+
+def _check_sections(sweep: Sweep) -> None:
+    for section, names in _RESERVED.items():
+        if taken := set(names) & set(getattr(sweep, section) or ()):
+            raise InputError(f"{section}: the sweep decides {min(taken)}; leave it out")
+    for section in ("tune_on", "test_on"):
+        if other := getattr(sweep, section).keys() - set(_OF_A_SPLIT):
+            raise InputError(f"{section}: {min(other)} belongs under infer; a split has {', '.join(_OF_A_SPLIT)}")
+    if sweep.train is not None:
+        training.load_settings(sweep.train)
+        if named := {"model_path", "lora_path", "backbone_model"} & {*sweep.infer, *sweep.space}:
+            raise InputError(f"each trial runs the model that it has trained; leave out {min(named)}")
+    sweep.run_settings({}, "tune")
+    sweep.run_settings({}, "test")
+    sweep.judge_settings("checked")
+
+
+def _checked(sweep: Sweep, name: str) -> list[Any] | Range:
+    """The values as their setting reads them: to YAML, 1e-4 is text."""
+    own, values = name.removeprefix(TRAIN), sweep.space[name]
+    if name != own:
+        if sweep.train is None:
+            raise InputError(f"space: {name} needs a `train` section")
+        fixed = own in _RESERVED["train"] or (
+            own in training.TrainSettings.model_fields and training.note(own, "group") == training.RUNNING
+        )
+    elif name not in Settings.model_fields and name in training.TrainSettings.model_fields:
+        raise InputError(f"space: write {name} as {TRAIN}{name}")
+    else:
+        group = field_note(name, "group") if name in Settings.model_fields else None
+        fixed = group in (FILES, TASKS, RUNNING) or bool(environment_names(name))
+    if fixed:
+        raise InputError(f"space: {name} must be the same in every trial")
+
+    def read(value: Any) -> Any:
+        point = {name: value}
+        try:
+            loaded = (
+                training.load_settings(sweep.train_values(point)) if name != own else sweep.run_settings(point, "tune")
+            )
+        except InputError as error:
+            raise InputError(f"space: {error}") from None
+        parsed = getattr(loaded, own, value)
+        return parsed if isinstance(parsed, int | float) else value
+
+    if isinstance(values, Range):
+        ends = [read(values.low), read(values.high)]
+        if not all(type(end) in (int, float) for end in ends):
+            raise InputError(f"space: {name} is not a number, so it takes a list")
+        return values.model_copy(update={"low": ends[0], "high": ends[1]})
+    choices = list(map(read, values))
+    if len(set(map(repr, choices))) < len(choices):
+        raise InputError(f"space: {name} lists a value twice")
+    return choices
