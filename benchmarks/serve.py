@@ -19,6 +19,9 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 
+# In place of this file's folder, where engine.py would hide the package.
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
 from engine import Call, Completion, Message, Request, observation
 
 DELAY, MODEL_CALLS, ROUNDS = 1.0, 3, 3

@@ -80,9 +80,8 @@ class RunStore:
 
         def whole(query_id: str) -> Record | None:
             record, size = self.record(query_id), sizes[answer_name(query_id, self._method)]
-            return (
-                record if record and record.whole and (size == record.answer_bytes or self.answer(query_id)) else None
-            )
+            intact = record and record.whole and (size == record.answer_bytes or self.answer(query_id))
+            return record if intact else None
 
         present = [query_id for query_id in ids if sizes.get(answer_name(query_id, self._method))]
         return {record.query_id: record for record in self.folder.each(whole, present) if record}

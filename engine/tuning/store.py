@@ -61,7 +61,8 @@ class SweepStore:
             for name in (TRIALS, LOGS, TUNE_REPORT, TEST_REPORT):
                 self.folder.delete_folder(name)
         elif stored and self.trials():
-            if changed := [name for name, value in stored["settings"].items() if identity.get(name, value) != value]:
+            changed = [name for name, value in stored["settings"].items() if identity.get(name, value) != value]
+            if changed:
                 raise InputError(
                     f"{self.folder.name}: it holds a sweep that differs in {', '.join(changed)}; "
                     "choose another --output_dir, or pass --overwrite"

@@ -15,13 +15,13 @@ import pytest
 
 import engine
 from engine.core.files import read_yaml
+from engine.core.folder import Folder
 from engine.distributed.generation import generate
 from engine.evaluation.rescoring import rescore
 from engine.formats.pack import load_pack
 from engine.models.export import read_card
 from engine.retrieval.options import resolve_options
 from engine.retrieval.store import IndexStore
-from engine.runs.folder import Folder
 from engine.runs.settings import load_settings
 from engine.tools.recording.store import Recording
 from engine.training.data.rows import read_header, read_pairs, read_rows

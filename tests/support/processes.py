@@ -37,11 +37,11 @@ def answers(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*_*.json")}
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def free_port():

@@ -78,6 +78,16 @@ class SlowWanderer(Wanderer):
     delay = 0.1
 
 
+class Caller:
+    """As `Wanderer`, with whichever tool comes first. That takes a `port`."""
+
+    async def complete(self, request):
+        await asyncio.sleep(0.2 + random.random() * 0.4)
+        dice = random.Random(repr((request.seed, request.messages)))
+        step = reply(call(request.tools[0].name, port=f"Port {dice.random()}"))
+        return dice.choice([step, step, step, give_up(), answer(request.messages[-1].content)])
+
+
 class Obedient:
     """Does what the query says: a call as JSON, `fail`, or `die once: <marker file>`. Then it answers."""
 

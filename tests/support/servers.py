@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Server:
     """A JSON server on loopback that keeps every request."""
 
-    def __init__(self, handler):
+    def __init__(self, handler, host="127.0.0.1"):
         self.bodies, self.headers, self.paths = [], [], []
         outer = self
 
@@ -34,8 +34,8 @@ class Server:
             def handle_error(self, *_):
                 pass
 
-        self._server = Listener(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self._server = Listener((host, 0), Handler)
+        self.url = f"http://{host}:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
