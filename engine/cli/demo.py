@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from engine.api import infer
-from engine.cli.flags import add_settings, given_settings
+from engine.cli.flags import add_command, add_settings, given_settings
 from engine.cli.output import answer_tree, label, print_summary
 from engine.runs.settings import Settings, load_settings
 from engine.runs.summary import Run
@@ -19,10 +19,9 @@ from engine.toolbench.queries import read_queries
 
 def register(commands: Any) -> None:
     about = "solve the bundled tasks with a small model; takes the flags of infer"
-    parser = commands.add_parser("demo", help=about, description=about.capitalize() + ".", usage="%(prog)s [FLAG ...]")
+    parser = add_command(commands, "demo", about, run)
     parser.add_argument("--json", action="store_true", help="print only the summary, as JSON")
     add_settings(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

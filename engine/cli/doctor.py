@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from engine.cli.flags import add_command
 from engine.cli.output import printable
 
 _COLOURS = {"ok": "green", "limit": "yellow", "fault": "red"}
@@ -17,7 +18,7 @@ _COLOURS = {"ok": "green", "limit": "yellow", "fault": "red"}
 
 def register(commands: Any) -> None:
     about = "say what this machine or cluster can run, and what is missing"
-    parser = commands.add_parser("doctor", help=about, description=about.capitalize() + ".")
+    parser = add_command(commands, "doctor", about, run, usage=None)
     parser.add_argument(
         "--ray_address",
         "--ray-address",
@@ -26,7 +27,6 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--storage", metavar="FOLDER", help="check that every node can use this path or URI")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

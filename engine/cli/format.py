@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from engine.cli.flags import add_settings, given_settings
+from engine.cli.flags import add_flag, add_settings, given_settings
 from engine.core.errors import InputError
 from engine.core.literals import encodable
 from engine.core.model import Request
@@ -39,10 +39,10 @@ def register(commands: Any) -> None:
 
     render = actions.add_parser("render", help="print the exact prompt for a query or a step of an answer")
     render.add_argument("name", nargs="?", choices=_NAMES, help="the same as --format")
-    render.add_argument("--query_id", help="which query of --input_query_file (default: the first)")
-    render.add_argument("--answer_file", metavar="FILE", help="render a step of this answer instead")
+    add_flag(render, "query_id", "which query of --input_query_file (default: the first)")
+    add_flag(render, "answer_file", "render a step of this answer instead", metavar="FILE")
     render.add_argument("--step", type=int, default=1, metavar="N", help="which step, from 1")
-    render.add_argument("--with_reply", action="store_true", help="add the step's reply, as in training")
+    add_flag(render, "with_reply", "add the step's reply, as in training", action="store_true")
     names = (
         "input_query_file",
         "format",

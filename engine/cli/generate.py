@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from engine.cli.data_flags import add_flags, given_flags
+from engine.cli.flags import add_command
 from engine.cli.output import printable
 from engine.distributed.generation import generate
 from engine.training.data.settings import GenerationSettings
@@ -17,10 +18,9 @@ _ERRORS_SHOWN = 5
 
 def register(commands: Any) -> None:
     about = "have a model write queries for sampled APIs, as training and test files"
-    parser = commands.add_parser("generate", help=about, description=f"H{about[1:]}.", usage="%(prog)s [FLAG ...]")
+    parser = add_command(commands, "generate", about, run)
     parser.epilog = "Here --temperature defaults to 0.8, and --max_new_tokens to 256 for each query plus 256."
     add_flags(parser, GenerationSettings)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

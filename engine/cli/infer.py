@@ -11,17 +11,16 @@ from typing import Any
 from rich.console import Console
 
 from engine.api import infer
-from engine.cli.flags import add_settings, given_settings
+from engine.cli.flags import add_command, add_settings, given_settings
 from engine.cli.output import answer_tree, print_summary
 from engine.runs.settings import load_settings
 
 
 def register(commands: Any) -> None:
     about = "search for an answer to each query, and store one tree for each"
-    parser = commands.add_parser("infer", help=about, description=about.capitalize() + ".", usage="%(prog)s [FLAG ...]")
+    parser = add_command(commands, "infer", about, run)
     parser.add_argument("--json", action="store_true", help="print the summary as JSON on stdout")
     add_settings(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

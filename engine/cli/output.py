@@ -1,6 +1,7 @@
 """Results for a terminal. Model and tool text is printed as text: never as markup or escape codes."""
 
 import json
+import os
 import sys
 from typing import Any
 
@@ -19,6 +20,11 @@ def printable(text: str) -> str:
 def label(text: str, style: str = "") -> Text:
     text = " ".join(printable(text).split())
     return Text(text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…", style)
+
+
+def stop_printing() -> None:
+    """For a `BrokenPipeError`: the reader, such as `head`, has seen enough, and the flush at exit would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_summary(run: Run, *, as_json: bool) -> None:

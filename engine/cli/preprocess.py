@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import os
 import sys
 from dataclasses import fields
 from typing import Any
 
 from engine.cli.data_flags import add_flags, given_flags
-from engine.cli.output import printable
+from engine.cli.flags import add_command
+from engine.cli.output import printable, stop_printing
 from engine.training.data.preprocess import Item, preprocess
 from engine.training.data.rows import Pair, Row
 from engine.training.data.settings import PreprocessSettings
@@ -17,11 +17,8 @@ from engine.training.data.solutions import Dropped
 
 def register(commands: Any) -> None:
     about = "turn searched trees or reference solutions into training rows or preference pairs"
-    parser = commands.add_parser(
-        "preprocess", help=about, description=about.capitalize() + ".", usage="%(prog)s [FLAG ...]"
-    )
+    parser = add_command(commands, "preprocess", about, run)
     add_flags(parser, PreprocessSettings)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,8 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         summary = preprocess(config=arguments.config, watch=_show if shown else None, **given)
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would fail again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stop_printing()
         return 0
     lines = [f"{summary.written:,} {summary.kind} in the {summary.format} format, from {summary.trees:,} trees"]
     for unit, counts in (("trees", summary.dropped_trees), (summary.kind, summary.dropped)):

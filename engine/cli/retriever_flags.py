@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from engine.cli import flags
 from engine.core.errors import InputError
 from engine.retrieval.options import DEFAULT_MODEL, Ranking, Style, resolve_options
 from engine.runs.corpus import note
@@ -33,16 +34,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_flag(parser: Any, name: str, *aliases: str, many: bool = False, **options: Any) -> None:
-    """As for `infer`, the spelling with dashes works too, and is left out of the help."""
+def add_flag(parser: Any, name: str, *aliases: str, help: str, many: bool = False, **options: Any) -> None:
     if many:
         options |= {"action": "extend", "nargs": "+", "default": []}
     if options.get("type") is positive:
         options["metavar"] = "N"
-    flags = [f"--{each}" for each in (name, *aliases)]
-    parser.add_argument(*flags, dest=name, **options)
-    if dashed := [flag.replace("_", "-") for flag in flags if "_" in flag]:
-        parser.add_argument(*dashed, dest=name, **options | {"help": argparse.SUPPRESS})
+    flags.add_flag(parser, name, help, aliases=aliases, **options)
 
 
 def add_ray_flags(parser: Any, *, local: bool = True) -> None:

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from engine.cli.flags import add_settings, given_settings
+from engine.cli.flags import add_command, add_settings, given_settings
 from engine.cli.output import label, printable
 from engine.cli.recordings import add_commands
 from engine.core.errors import InputError
@@ -36,11 +36,9 @@ def register(commands: Any) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
     def add(name: str, about: str, run: Any, usage: str = "") -> argparse.ArgumentParser:
-        action = actions.add_parser(name, help=about, description=about.capitalize() + ".")
-        action.usage = f"%(prog)s {usage}[FLAG ...]"
+        action = add_command(actions, name, about, run, f"{usage}[FLAG ...]")
         action.add_argument("--json", action="store_true", help="print the result as JSON")
         add_settings(action, _FLAGS)
-        action.set_defaults(run=run)
         return action
 
     add("list", "list each tool with its effect and parameters", _list)

@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from engine.cli.serve import add_options, serve_here
+from engine.cli.flags import add_command
+from engine.cli.listening import serve_here
+from engine.cli.serve import add_options
 from engine.web.options import Address
 
 
@@ -18,12 +20,11 @@ class _ViewAddress(Address):
 
 def register(commands: Any) -> None:
     about = "look through the trees of a finished run in a browser, or of two side by side"
-    parser = commands.add_parser("view", help=about, description=f"L{about[1:]}.")
+    parser = add_command(commands, "view", about, run, usage=None)
     parser.add_argument("first", metavar="RUN", help="a run, a folder of answer files or of such folders, or one file")
     parser.add_argument("second", nargs="?", metavar="OTHER", help="a run to show beside it")
     parser.add_argument("--method", help="which answers to take from a folder that holds those of several methods")
     add_options(parser, _ViewAddress)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -33,5 +34,5 @@ def run(arguments: argparse.Namespace) -> int:
 
     finished = Finished([run for run in (arguments.first, arguments.second) if run is not None], arguments.method)
     with suppress(KeyboardInterrupt):
-        serve_here(address, lambda: build_viewer(finished, address))
+        serve_here(address.host, address.port, lambda: build_viewer(finished, address))
     return 0

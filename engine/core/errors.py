@@ -1,11 +1,14 @@
 """Errors whose message is meant for the user: one line, with the place and the cause."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 MAX_CAUSE = 600
 MIN_SECRET = 8
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class ToolgroveError(Exception):
@@ -35,6 +38,14 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, ToolgroveError):
         return text
     return f"{type(error).__name__}: {text}".removesuffix(": ")[:MAX_CAUSE]
+
+
+def validated(kind: type[_Model], value: object, place: object = "") -> _Model:
+    """Raises `InputError`, which starts with the `place` if there is one."""
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        raise InputError(f"{place}: {one_line(error)}" if place else one_line(error)) from None
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

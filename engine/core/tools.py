@@ -107,3 +107,8 @@ class Environment(Protocol):
         A tool's own failure is an observation; `Outage` fails the query. Only reads may run together.
         """
         ...
+
+
+def exactly(**properties: dict[str, Any]) -> dict[str, Any]:
+    """The schema of an object with all these properties and no other."""
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}

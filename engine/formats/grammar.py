@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.core.model import Request
-from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, ToolSpec
+from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, ToolSpec, exactly
 from engine.formats.base import ChatTemplate
 
 # With fixed separators most of a call's punctuation is forced, and costs no decoding step.
@@ -53,13 +53,5 @@ def more_calls(separator: str, rule: str, max_calls: int) -> str:
 
 
 def _finish_schema() -> dict[str, Any]:
-    def exactly(**properties: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": list(properties),
-            "additionalProperties": False,
-        }
-
     answer = exactly(return_type={"const": GIVE_ANSWER}, final_answer={"type": "string"})
     return {"anyOf": [answer, exactly(return_type={"const": GIVE_UP})]}

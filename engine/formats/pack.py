@@ -4,9 +4,9 @@ import string
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.core.files import read_yaml
 from engine.core.literals import dump
 from engine.core.messages import Call, Message, assistant
@@ -125,7 +125,4 @@ def load_pack(path: str | Path | None = None) -> Pack:
         fields |= read_yaml(path)
     if fields["version"] not in (VERSION, str(VERSION)):
         raise InputError(f"{path}: pack version {fields['version']} is unknown; this release reads {VERSION}")
-    try:
-        return Pack.model_validate(fields | {"version": VERSION})
-    except ValidationError as error:
-        raise InputError(f"{path}: {one_line(error)}") from None
+    return validated(Pack, fields | {"version": VERSION}, path)

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.core.literals import encodable
 from engine.core.task import Binding
 from engine.retrieval.options import Style
@@ -36,10 +34,7 @@ class Document:
     def parse(cls, raw: Any, place: str) -> "Document":
         if not isinstance(raw, dict):
             raise InputError(f"{place}: expected an object that documents an API, not {type(raw).__name__}")
-        try:
-            return cls(ApiEntry.model_validate(raw), raw)
-        except ValidationError as error:
-            raise InputError(f"{place}: {one_line(error)}") from None
+        return cls(validated(ApiEntry, raw, place), raw)
 
     @classmethod
     def of_binding(cls, binding: Binding) -> "Document":

@@ -23,6 +23,7 @@ FILES, TASKS, SEARCH, MODEL, LOCAL, REMOTE, TOOLS, RETRIEVAL, RECORDINGS, RUNNIN
 AS_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 PathText = Annotated[str, AS_PATH]
 ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Texts = Annotated[list[PathText], ONE_OR_MANY]
 
 
 class Options(BaseModel):
@@ -33,6 +34,22 @@ class Options(BaseModel):
         hide_input_in_errors=True,
         allow_inf_nan=False,
     )
+
+    @classmethod
+    def note(cls, name: str, key: str) -> Any:
+        """A field's `group`, or whether it is `pinned`."""
+        extra = cls.model_fields[name].json_schema_extra
+        return extra[key] if isinstance(extra, dict) else None
+
+    def pinned(self) -> dict[str, Any]:
+        """What a rerun must keep."""
+        names = {name for name in type(self).model_fields if self.note(name, "pinned")}
+        return self.model_dump(mode="json", include=names)
+
+
+def described(help: str, default: Any = None, **limits: Any) -> Any:
+    """A setting that belongs to no group."""
+    return Field(default, description=help, **limits)
 
 
 def option(group: str, help: str, default: Any = None, *, pinned: bool = True, **limits: Any) -> Any:

@@ -1,24 +1,24 @@
 """Every setting of a run. The command's flags, the YAML keys and the API's keywords are these fields."""
 
 import datetime
-import difflib
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
-from pydantic import InstanceOf, ValidationError, field_validator
+from pydantic import InstanceOf, field_validator
 
-from engine.core.errors import InputError, one_line
-from engine.core.files import read_yaml
+from engine.core.errors import validated
 from engine.models.export import with_export
 from engine.models.remote.keys import Key
-from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RUNNING, SEARCH, TASKS, PathText, free, option
+from engine.runs.given import Config, layers
+from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RUNNING, SEARCH, TASKS, Options, PathText, free, option
 from engine.runs.retrieval_settings import RetrievalSettings
 from engine.search.strategies import strategy_for
 from engine.tasks.registry import BUILT_IN
 from engine.tasks.suite import MAX_CASES, Suite
 
 FormatName = Literal["toolllama", "hermes", "xlam", "native"]
+_Kind = TypeVar("_Kind", bound=Options)
 
 _ENVIRONMENT = {
     "service_url": ("SERVICE_URL",),
@@ -111,49 +111,34 @@ class Settings(RetrievalSettings):
         strategy_for(method)
         return method
 
-    def pinned(self) -> dict[str, Any]:
-        names = {name for name in Settings.model_fields if field_note(name, "pinned")}
-        return self.model_dump(mode="json", include=names)
-
     def secrets(self) -> list[str]:
         keys = (self.openai_key, self.toolbench_key, self.rapidapi_key)
         return [key.get_secret_value() for key in keys if key]
 
 
 def field_note(name: str, note: str) -> Any:
-    extra = Settings.model_fields[name].json_schema_extra
-    return extra[note] if isinstance(extra, dict) else None
+    return Settings.note(name, note)
 
 
 def environment_names(name: str) -> tuple[str, ...]:
     return _ENVIRONMENT.get(name, ())
 
 
-def load_settings(given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> Settings:
+def load_settings(given: Mapping[str, Any], config: Config = None) -> Settings:
     """What is given wins over the YAML file, and that over the environment. Empty text means not set."""
     values: dict[str, Any] = {}
     for name, variables in _ENVIRONMENT.items():
         if found := next(filter(None, map(os.environ.get, variables)), None):
             values[name] = found
-    if config:
-        from_file = {name.replace("-", "_"): value for name, value in read_yaml(os.fspath(config)).items()}
-        values |= _checked(from_file, f"{os.fspath(config)}: ")
-    values |= _checked(given, "")
-    return _validate(with_export(values), "")
+    for place, found in layers(Settings.model_fields, given, config):
+        validated(Settings, found, place)
+        values |= found
+    return validated(Settings, with_export(values))
 
 
-def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    for name in values:
-        if name not in Settings.model_fields:
-            close = difflib.get_close_matches(name, Settings.model_fields, 1)
-            raise InputError(f"{source}{name} is not a setting" + (f"; did you mean {close[0]}?" if close else ""))
-    present = {name: value for name, value in values.items() if value not in (None, "")}
-    _validate(present, source)
-    return present
-
-
-def _validate(values: dict[str, Any], source: str) -> Settings:
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"{source}{one_line(error)}") from None
+def load_with_shared(kind: type[_Kind], shared: Sequence[str], given: Mapping[str, Any], config: Config) -> _Kind:
+    """Another job's settings, whose field `shared` holds those of a run that are named in `shared`."""
+    known = [*(name for name in kind.model_fields if name != "shared"), *shared]
+    values = {k: v for _, found in layers(known, given, config, what="a setting here") for k, v in found.items()}
+    run = load_settings({name: values.pop(name) for name in shared if name in values})
+    return validated(kind, values | {"shared": run})

@@ -5,12 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from engine.models.remote.keys import Key
-from engine.runs.options import AS_PATH, ONE_OR_MANY, RECORDINGS, TOOLS, Options, PathText, free, option
+from engine.runs.options import AS_PATH, ONE_OR_MANY, RECORDINGS, TOOLS, Options, PathText, Texts, free, option
 from engine.tools.overrides import parse_override
 from engine.tools.rates import parse_rate
 from engine.tools.toolbox import MAX_REPLY_BYTES
-
-Texts = Annotated[list[PathText], ONE_OR_MANY]
 
 
 class ToolSettings(Options):

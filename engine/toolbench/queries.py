@@ -10,11 +10,10 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
-    ValidationError,
     field_validator,
 )
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.core.files import read_records
 
 MAX_ID_BYTES = 128
@@ -101,10 +100,7 @@ def parse_queries(records: Iterator[Any], source: str) -> Iterator[Query]:
         place = f"{source}: entry {index + 1}"
         if not isinstance(record, dict):
             raise InputError(f"{place}: expected an object with a `query`, not {type(record).__name__}")
-        try:
-            query = Query.model_validate(record | ({"query_id": index} if record.get("query_id") is None else {}))
-        except ValidationError as error:
-            raise InputError(f"{place}: {one_line(error)}") from None
+        query = validated(Query, record | ({"query_id": index} if record.get("query_id") is None else {}), place)
         if (first := seen.setdefault(query.query_id.casefold(), index)) != index:
             raise InputError(f"{place}: query_id {query.query_id} is also that of entry {first + 1}")
         yield query

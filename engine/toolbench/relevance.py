@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.core.files import read_records
 from engine.core.literals import encodable
 from engine.toolbench.corpus import CORPUS_FILE, CORPUS_HEADER, read_rows
@@ -41,10 +41,7 @@ def read_labelled(path: str, subset: str) -> list[Labelled]:
 def _read(path: str) -> Iterable[tuple[dict[str, Any], Query, frozenset[Label]]]:
     records = list(read_records(path))
     for query, record in zip(parse_queries(iter(records), path), records, strict=True):
-        try:
-            yield record, query, frozenset(_Relevant.model_validate(record).labels)
-        except ValidationError as error:
-            raise InputError(f"{path}: query {query.query_id}: {one_line(error)}") from None
+        yield record, query, frozenset(validated(_Relevant, record, f"{path}: query {query.query_id}").labels)
 
 
 def read_split(folder: str, split: str, labels: Mapping[str, Label]) -> list[Labelled]:

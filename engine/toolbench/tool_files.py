@@ -5,9 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import ValidationError
-
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.core.files import read_object
 from engine.toolbench.names import category_folder, identifier, standardize
 from engine.toolbench.queries import ApiEntry, Parameters, Record
@@ -83,10 +81,7 @@ class ToolDirectory:
 
     def _read(self, path: Path) -> _Tool | None:
         if path not in self._tools:
-            try:
-                self._tools[path] = _Tool.model_validate(read_object(path)) if path.is_file() else None
-            except ValidationError as error:
-                raise InputError(f"{path}: {one_line(error)}") from None
+            self._tools[path] = validated(_Tool, read_object(path), path) if path.is_file() else None
         return self._tools[path]
 
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, TypeVar
 from urllib.parse import parse_qsl, quote, quote_plus, unquote
 
 import httpx
-from pydantic import AfterValidator, BaseModel, ConfigDict, PrivateAttr, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, PrivateAttr
 
-from engine.core.errors import InputError, one_line, redact
+from engine.core.errors import InputError, redact, validated
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|signature|(?<![a-z])pat(?![a-z])", re.IGNORECASE)
@@ -126,10 +126,7 @@ def read_config(kind: type[Config], entry: Any, place: str) -> Config:
             return [expand(item, depth - 1) for item in value]
         return _VARIABLE.sub(value_of, value) if isinstance(value, str) else value
 
-    try:
-        config = kind.model_validate(expand(entry))
-    except ValidationError as error:
-        raise InputError(f"{place}: {one_line(error)}") from None
+    config = validated(kind, expand(entry), place)
     config._variables = variables
     return config
 

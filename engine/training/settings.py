@@ -1,14 +1,11 @@
 """Every setting of a training run. The flags keep the names that ToolLLaMA's scripts and Hugging Face use."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ValidationError
-
-from engine.core.errors import InputError, one_line
-from engine.core.files import read_yaml
+from engine.core.errors import validated
+from engine.runs.given import Config, layers
 from engine.runs.options import ONE_OR_MANY, Options, PathText, free, option
 
 FILES, LOSS, LORA, STEPS, MEMORY, REPORTS, RUNNING, IGNORED = (
@@ -23,7 +20,7 @@ FILES, LOSS, LORA, STEPS, MEMORY, REPORTS, RUNNING, IGNORED = (
 )
 When = Literal["no", "epoch", "steps"]
 Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup"]
-_ALIASES = {"eval_strategy": "evaluation_strategy"}
+ALIASES = {"eval_strategy": "evaluation_strategy"}
 
 
 class TrainSettings(Options):
@@ -99,31 +96,14 @@ class TrainSettings(Options):
     prediction_loss_only: bool = free(IGNORED, "validation gives only the loss", False)
     fsdp_transformer_layer_cls_to_wrap: str | None = free(IGNORED, "ZeRO needs no wrapping")
 
-    def pinned(self) -> dict[str, Any]:
-        """What a resumed run must keep."""
-        names = {name for name in TrainSettings.model_fields if note(name, "pinned")}
-        return self.model_dump(mode="json", include=names)
+
+note = TrainSettings.note
 
 
-def note(name: str, key: str) -> Any:
-    extra = TrainSettings.model_fields[name].json_schema_extra
-    return extra[key] if isinstance(extra, dict) else None
-
-
-def load_settings(given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> TrainSettings:
+def load_settings(given: Mapping[str, Any], config: Config = None) -> TrainSettings:
     """What is given wins over the YAML file, and that over the environment."""
     values: dict[str, Any] = {"ray_address": os.environ.get("RAY_ADDRESS") or None}
-    sources = [(f"{os.fspath(config)}: ", read_yaml(os.fspath(config)))] if config else []
-    for source, found in (*sources, ("", given)):
-        for key, value in found.items():
-            name = _ALIASES.get(key, key.replace("-", "_"))
-            if name not in TrainSettings.model_fields:
-                close = difflib.get_close_matches(name, TrainSettings.model_fields, 1)
-                raise InputError(f"{source}{key} is not a setting" + (f"; did you mean {close[0]}?" if close else ""))
-            if value not in (None, ""):
-                values[name] = value
-        try:
-            settings = TrainSettings.model_validate(values)
-        except ValidationError as error:
-            raise InputError(f"{source}{one_line(error)}") from None
+    for place, found in layers(TrainSettings.model_fields, given, config, aliases=ALIASES):
+        values |= found
+        settings = validated(TrainSettings, values, place)
     return settings

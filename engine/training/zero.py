@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from pydantic import ValidationError
-
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.training.settings import TrainSettings
 
 AUTO = "auto"
@@ -37,10 +35,7 @@ def reconcile(settings: TrainSettings, own: dict[str, Any]) -> TrainSettings:
     for name, (value, source) in decided.items():
         if values.setdefault(name, value) != value:
             raise InputError(f"{source} means --{name} {value}, which is given as {values[name]}; leave one out")
-    try:
-        settings = TrainSettings.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"{settings.deepspeed}: {one_line(error)}") from None
+    settings = validated(TrainSettings, values, settings.deepspeed)
     if settings.bf16 and settings.fp16:
         raise InputError("bf16 and fp16 are both set; choose one")
     if settings.offload == "all" and settings.zero_stage != 3:

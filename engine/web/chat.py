@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import SchemaError
-from pydantic import ValidationError
 
-from engine.core.errors import InputError, Outage, one_line
+from engine.core.errors import InputError, Outage, validated
 from engine.core.literals import dump
 from engine.core.messages import Call, Message, assistant
 from engine.core.model import Completion, Request
@@ -153,14 +152,5 @@ def agent_question(chat: Chat) -> Question:
         raise InputError("messages: the last turn must be the user's")
     fields = {"seed": chat.seed, "temperature": chat.temperature}
     fields |= chat.search.model_dump(exclude_none=True) if chat.search else {}
-    try:
-        return Question.model_validate(
-            {
-                **fields,
-                "text": "\n".join(asked),
-                "history": history[-MAX_TURNS:],
-                "instructions": "\n".join(instructions),
-            }
-        )
-    except ValidationError as error:
-        raise InputError(f"messages: {one_line(error)}") from None
+    texts = {"text": "\n".join(asked), "history": history[-MAX_TURNS:], "instructions": "\n".join(instructions)}
+    return validated(Question, fields | texts, "messages")

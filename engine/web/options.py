@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import validated
 from engine.models.remote.keys import Key
 from engine.runs.options import Options
 
@@ -39,10 +39,7 @@ class Address(Options):
         """Takes its own fields from `given`, and leaves the rest."""
         values = {"token": os.environ.get(TOKEN_VARIABLE) or None}
         values |= {name: given[name] for name in cls.model_fields if given.get(name) is not None}
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise InputError(one_line(error)) from None
+        return validated(cls, values)
 
 
 class ServeOptions(Address):

@@ -15,7 +15,7 @@ from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from engine.models.text import Prompter
 from engine.training.data.preprocess import preprocess
-from engine.training.data.rows import digest, read_header, read_pairs, read_rows, read_trees
+from engine.training.data.rows import digest, read_header, read_pairs, read_rows
 from tests.support import scripted
 from tests.support.scripted import Script, answer, call, give_up, reply
 from tests.support.tiny import SMALL, tokenizer
@@ -50,7 +50,8 @@ def out(tmp_path):
 def test_each_prompt_is_the_one_that_the_search_sent(searched, out, name, kind):
     run, requests = searched(*BACKTRACKING)
     assert preprocess(tool_data_dir=run, output_file=out, format=name).written == 3
-    format, (rows,) = kind(load_pack(), FormatOptions()), read_trees(out)
+    format, rows = kind(load_pack(), FormatOptions()), list(read_rows(out))
+    assert len({row.tree for row in rows}) == 1
     assert [row.prompt for row in rows] == [Prompter(format).prompt(request) for request in requests[2:]]
     assert ["Earlier attempts" in row.prompt for row in rows] == [True, False, False]
     assert rows[1].reply == format.supervise(DEPTH.message)

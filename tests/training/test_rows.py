@@ -1,10 +1,11 @@
 import json
+from itertools import groupby
 
 import pytest
 
 from engine.core.errors import InputError
 from engine.formats.pack import load_pack
-from engine.training.data.rows import Header, Pair, Row, read_header, read_pairs, read_rows, read_trees
+from engine.training.data.rows import Header, Pair, Row, read_header, read_pairs, read_rows
 
 HEADER = Header(kind="rows", format="hermes", pack=load_pack())
 ROWS = [Row(id=str(i), tree=tree, prompt=f"Tromsø {i}\n", reply="ja") for i, tree in enumerate("aab")]
@@ -21,10 +22,10 @@ def saved(tmp_path):
     return save
 
 
-def test_rows_come_back_with_their_header_and_by_tree(saved):
+def test_rows_come_back_with_their_header(saved):
     path = saved("\ufeff" + "\r\n\r\n".join(LINES))
     assert read_header(path) == HEADER
-    assert list(read_trees(path)) == [ROWS[:2], ROWS[2:]]
+    assert list(read_rows(path)) == ROWS
 
 
 def test_joined_files_are_read_as_one(saved):
@@ -73,7 +74,7 @@ def test_a_bad_file_is_named(saved, lines, cause):
 @pytest.mark.parametrize(("group", "sizes"), [("G1", [5, 3, 4, 4]), ("G2", [3, 4, 3, 3, 4])])
 def test_toolbench_rows_are_grouped_by_tree_and_bring_their_wording(shared, group, sizes):
     path = str(shared / f"data/toolbench/train/toolllama_{group}_dfs.json")
-    trees = list(read_trees(path))
+    trees = [list(rows) for _, rows in groupby(read_rows(path), lambda row: row.tree)]
     assert [len(rows) for rows in trees] == sizes
     first, second = trees[-1][:2]
     assert second.prompt.startswith(first.prompt + first.reply + "\nFunction: ")

@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, SecretStr, ValidationError
+from pydantic import AfterValidator, BaseModel, SecretStr
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.core.files import read_records
 
 
@@ -27,10 +27,7 @@ class Credential(BaseModel):
 def read_pool(path: str) -> list[Credential]:
     pool = []
     for number, record in enumerate(read_records(path), 1):
-        try:
-            pool.append(Credential.model_validate(record))
-        except ValidationError as error:
-            raise InputError(f"{path}: entry {number}: {one_line(error)}") from None
+        pool.append(validated(Credential, record, f"{path}: entry {number}"))
         if not pool[-1].api_key.get_secret_value():
             raise InputError(f"{path}: entry {number}: api_key is empty")
     if not pool:

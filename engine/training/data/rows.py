@@ -5,12 +5,11 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, validated
 from engine.formats.pack import Pack, load_pack
 from engine.runs.settings import FormatName
 from engine.toolbench.conversations import split_conversation, stream_records
@@ -88,11 +87,6 @@ def read_pairs(path: str) -> Iterator[Pair]:
     return _read(path, Pair)
 
 
-def read_trees(path: str) -> Iterator[list[Row]]:
-    """Neighbouring rows of one tree, in the file's order. `preprocess` and ToolBench write a tree's rows together."""
-    return (list(rows) for _, rows in groupby(read_rows(path), lambda row: row.tree))
-
-
 def _read(path: str, kind: type[_E]) -> Iterator[_E]:
     """Files that were joined end to end are read as one, if their headers are equal."""
     wanted, header, count = "rows" if kind is Row else "pairs", None, 0
@@ -108,7 +102,7 @@ def _read(path: str, kind: type[_E]) -> Iterator[_E]:
                 raise InputError(f"{path}: it holds {found.kind}, and {wanted} are needed (see `preprocess --pairs`)")
             header = found
             continue
-        yield _validated(kind, record if header else _from_upstream(record, number, place, wanted), place)
+        yield validated(kind, record if header else _from_upstream(record, number, place, wanted), place)
         count += 1
     if not count:
         raise InputError(f"{path}: the file holds no {wanted}")
@@ -129,11 +123,4 @@ def _from_upstream(record: dict[str, Any], number: int, place: str, wanted: str)
 def _header(record: dict[str, Any], place: str) -> Header:
     if record[_MARK] not in (VERSION, str(VERSION)):
         raise InputError(f"{place}: version {str(record[_MARK])[:20]} is unknown; this release reads {VERSION}")
-    return _validated(Header, record, place)
-
-
-def _validated(kind: type[_E], record: dict[str, Any], place: str) -> _E:
-    try:
-        return kind.model_validate(record)
-    except ValidationError as error:
-        raise InputError(f"{place}: {one_line(error)}") from None
+    return validated(Header, record, place)

@@ -13,7 +13,7 @@ from engine.core.literals import dump, encodable, literal_end, read_literal
 from engine.core.messages import Call, Message, assistant
 from engine.core.model import Model, Request
 from engine.core.task import derive_seed
-from engine.core.tools import ToolSpec
+from engine.core.tools import ToolSpec, exactly
 from engine.runs.settings import Settings
 from engine.toolbench.names import function_name, identifier, standardize
 from engine.toolbench.queries import ApiEntry, Parameter
@@ -68,8 +68,8 @@ def request_for(sample: Sample, count: int, settings: Settings) -> Request:
         "minItems": 1 + several,
         "maxItems": min(len(named), _MAX_RELEVANT),
     }
-    item = _object(apis=apis, query={"type": "string", "maxLength": MAX_QUERY})
-    schema = _object(requests={"type": "array", "items": item, "minItems": count, "maxItems": count})
+    item = exactly(apis=apis, query={"type": "string", "maxLength": MAX_QUERY})
+    schema = exactly(requests={"type": "array", "items": item, "minItems": count, "maxItems": count})
     return Request(
         (Message("system", _SYSTEM), _question(named, count, several)),
         (ToolSpec(_SUBMIT, "Hand in the requests.", schema),),
@@ -155,10 +155,6 @@ def _question(named: dict[str, ApiEntry], count: int, several: bool) -> Message:
 
 def _brief(text: object, limit: int = _MAX_DOCS) -> str:
     return " ".join(str(text or "").split())[:limit]
-
-
-def _object(**properties: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 def _demonstration() -> tuple[Message, ...]:
