@@ -11,7 +11,7 @@ from typing import Any, get_args
 from rich.console import Console
 from rich.table import Table
 
-from engine.cli.flags import add_settings, given_settings
+from engine.cli.flags import add_command, add_settings, given_settings
 from engine.cli.output import label, printable
 from engine.core.errors import InputError
 from engine.core.folder import Folder
@@ -43,7 +43,7 @@ _SETTINGS = [
 
 def register(steps: Any) -> None:
     about = "check which calls models make for single questions, side by side"
-    parser = steps.add_parser("calls", help=about, description=about.capitalize() + ".", usage="%(prog)s [FLAG ...]")
+    parser = add_command(steps, "calls", about, run)
     add = parser.add_argument
     add("--cases", metavar="FILE", help="{question, tool_calls} as JSON or JSON Lines (default: the bundled suite)")
     add("--functions", metavar="FILE", help="the function schemas for your cases")
@@ -54,7 +54,6 @@ def register(steps: Any) -> None:
     add("--output", metavar="FOLDER", help="write every reply to calls.json, calls.csv and calls.parquet")
     add("--json", action="store_true", help="print only the summary, as JSON")
     add_settings(parser, _SETTINGS)
-    parser.set_defaults(run=run)
 
 
 def date(text: str) -> datetime.date:

@@ -6,8 +6,9 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from engine.cli.evaluate_flags import JUDGING, add_flag, add_flags, given_flags
+from engine.cli.evaluate_flags import JUDGING, add_flags, given_flags
 from engine.cli.evaluate_table import print_results
+from engine.cli.flags import add_flag
 from engine.cli.output import printable
 from engine.core.errors import InputError
 from engine.core.folder import Folder

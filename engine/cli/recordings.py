@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import signal
 import sys
-import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from engine.cli.flags import add_settings, given_settings
+from engine.cli.flags import add_command, add_flag, add_settings, given_settings
+from engine.cli.listening import serve_here, wait_at
 from engine.cli.output import printable
 from engine.core.folder import Folder
 from engine.runs.options import LOCAL, REMOTE
@@ -29,16 +28,13 @@ _RECORDING = "the recording's folder: a path, or a URI such as s3://…"
 
 def add_commands(commands: Any) -> None:
     about = "fill a recording from StableToolBench's cache folder, or from answer files"
-    parser = commands.add_parser("import", help=about, description=f"F{about[1:]}.")
+    parser = add_command(commands, "import", about, _import, usage=None)
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a cache folder, an answer file or a folder of them")
     parser.add_argument("--output", required=True, metavar="RECORDING", help=_RECORDING)
     parser.add_argument("--json", action="store_true", help="print the counts as JSON on stdout")
-    parser.set_defaults(run=_import)
 
     about = "serve a recording as StableToolBench's POST /virtual"
-    parser = commands.add_parser(
-        "serve", help=about, description=f"S{about[1:]}.", usage="%(prog)s RECORDING [FLAG ...]"
-    )
+    parser = add_command(commands, "serve", about, _serve, "RECORDING [FLAG ...]")
     parser.add_argument("recording", metavar="RECORDING", help=_RECORDING)
     parser.add_argument("--host", default="127.0.0.1", help="there is no login, so widen it with care (%(default)s)")
     parser.add_argument("--port", type=int, default=8080, help="(default: %(default)s)")
@@ -47,9 +43,8 @@ def add_commands(commands: Any) -> None:
         "--simulate", dest="simulates", action="store_true", help="a model writes what is still missing"
     )
     parser.add_argument("--queries", nargs="+", action="extend", metavar="FILE", help="query files with the APIs' docs")
-    parser.add_argument("--no_save", "--no-save", action="store_true", help="leave the recording as it is")
+    add_flag(parser, "no_save", "leave the recording as it is", action="store_true")
     add_settings(parser, [name for name in Settings.model_fields if name in _SERVE_SETTINGS])
-    parser.set_defaults(run=_serve)
 
 
 def _import(arguments: argparse.Namespace) -> int:
@@ -82,26 +77,11 @@ def _serve_on_ray(virtual: "VirtualPlan", host: str, port: int) -> None:
     from engine.distributed.virtual import served
 
     with served(virtual, host, port) as url:
-        _announce(url)
-        while True:
-            time.sleep(3600)
+        wait_at(url)
 
 
 def _serve_here(virtual: "VirtualPlan", host: str, port: int) -> None:
-    import uvicorn
-
     from engine.runs.assembly import build_model
-    from engine.runs.virtual import listen
+    from engine.toolbench.virtual import ROUTE
 
-    listener, url = listen(host, port)
-    with listener:
-        service = virtual.build(build_model(virtual.plan) if virtual.simulates else None)
-        server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=2))
-        _announce(url)
-        server.run([listener])
-
-
-def _announce(url: str) -> None:
-    """From here on, being told to stop is the normal way to end."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(f"Serving {url}", file=sys.stderr, flush=True)
+    serve_here(host, port, lambda: virtual.build(build_model(virtual.plan) if virtual.simulates else None).app(), ROUTE)

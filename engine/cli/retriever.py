@@ -3,12 +3,12 @@
 import argparse
 import json
 import os
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from engine.cli import retriever_training
+from engine.cli.output import stop_printing
 from engine.cli.retriever_flags import add_flag, add_index_flags, open_index, positive, read_documents
 from engine.cli.retriever_table import print_comparison
 from engine.core.errors import InputError
@@ -74,8 +74,7 @@ def _search(arguments: argparse.Namespace) -> int:
         for (query_id, _), hits in zip(questions, searcher.stream(lookups), strict=True):
             print(json.dumps({"query_id": query_id, "hits": [hit.row() for hit in hits]}), flush=True)
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stop_printing()
     return 0
 
 

@@ -92,7 +92,7 @@ def _converted(path: Path, *, alone: bool) -> Part:
 
 
 def _run(source: _Source, wanted: str | None, *, alone: bool) -> Part | None:
-    settings = _settings(source)
+    settings = run_settings(source.load(MANIFEST) if MANIFEST in source.files else {}, source.name)
     if settings:
         method, ending = settings["method"], answer_name("", settings["method"])
         names = {name.removesuffix(ending): name for name in source.files if name.endswith(ending)}
@@ -130,14 +130,13 @@ def _run(source: _Source, wanted: str | None, *, alone: bool) -> Part | None:
     )
 
 
-def _settings(source: _Source) -> dict[str, Any]:
-    """Empty unless the folder is a run of ours."""
-    manifest = source.load(MANIFEST) if MANIFEST in source.files else {}
+def run_settings(manifest: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Empty unless the manifest is that of a run of ours."""
     if "toolgrove_run" not in manifest:
         return {}
     if manifest["toolgrove_run"] != FORMAT_VERSION:
-        raise InputError(f"{source.name}/{MANIFEST}: run format {manifest['toolgrove_run']} needs a later release")
-    with expecting(f"{source.name}/{MANIFEST}", "the manifest of a run"):
+        raise InputError(f"{folder}/{MANIFEST}: run format {manifest['toolgrove_run']} needs a later release")
+    with expecting(f"{folder}/{MANIFEST}", "the manifest of a run"):
         return manifest["settings"] | {"method": str(manifest["settings"]["method"])}
 
 

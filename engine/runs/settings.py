@@ -130,9 +130,9 @@ def load_settings(given: Mapping[str, Any], config: Config = None) -> Settings:
     for name, variables in _ENVIRONMENT.items():
         if found := next(filter(None, map(os.environ.get, variables)), None):
             values[name] = found
-    for place, found in layers(Settings.model_fields, given, config):
-        validated(Settings, found, place)
-        values |= found
+    for place, layer in layers(Settings.model_fields, given, config):
+        validated(Settings, layer, place)
+        values |= layer
     return validated(Settings, with_export(values))
 
 

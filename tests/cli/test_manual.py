@@ -1,8 +1,6 @@
 """The manual names what the code has."""
 
 import argparse
-import importlib
-import importlib.util
 import re
 import shlex
 from pathlib import Path
@@ -19,8 +17,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 def parser():
     root = argparse.ArgumentParser()
     commands = root.add_subparsers()
-    for name in filter(importlib.util.find_spec, (f"engine.cli.{name}" for name in COMMANDS)):
-        importlib.import_module(name).register(commands)
+    for command in COMMANDS:
+        command.register(commands)
     return root
 
 

@@ -9,9 +9,10 @@ from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder, StorageError
 from engine.core.messages import Message
 from engine.core.tools import ToolSpec
+from engine.evaluation.folders import run_settings
 from engine.evaluation.votes import outcome
 from engine.formats.pack import Pack
-from engine.runs.store import FORMAT_VERSION, MANIFEST, RECORDS
+from engine.runs.store import MANIFEST, RECORDS
 from engine.toolbench.answers import answer_name
 from engine.toolbench.converted import convert, expecting
 from engine.toolbench.histories import read_history
@@ -30,7 +31,7 @@ class TreeFolder:
     def __init__(self, location: str, method: str | None = None, pass_rate_file: str | None = None) -> None:
         self._folder = Folder(location)
         self.name = self._folder.name
-        self.settings = self._settings()
+        self.settings = run_settings(self._load(MANIFEST), self.name)
         self._method = method or self.settings.get("method") or DEFAULT_METHOD
         # `CoT@1` is not `CoT@10`.
         named = re.compile(rf"(?!\.).*{re.escape(self._method)}(?!\d).*\.json")
@@ -85,15 +86,6 @@ class TreeFolder:
     def _id(self, name: str) -> str:
         ours = self.settings.get("method")
         return name.removesuffix(answer_name("", ours)) if ours else name.partition("_")[0]
-
-    def _settings(self) -> Json:
-        manifest = self._load(MANIFEST)
-        if "toolgrove_run" not in manifest:
-            return {}
-        if manifest["toolgrove_run"] != FORMAT_VERSION:
-            raise InputError(f"{self.name}/{MANIFEST}: run format {manifest['toolgrove_run']} needs a later release")
-        with expecting(f"{self.name}/{MANIFEST}", "the manifest of a run"):
-            return manifest["settings"] | {"method": str(manifest["settings"]["method"])}
 
     def _load(self, name: str) -> Json:
         """Empty if there is no such file."""
