@@ -13,8 +13,8 @@ from engine.cli.retriever_flags import add_flag, add_ray_flags
 from engine.cli.retriever_table import print_comparison
 from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder
+from engine.core.mirror import placed
 from engine.models.checkpoint import fingerprint
-from engine.retrieval.options import placed
 from engine.retrieval.recipe import Recipe
 from engine.runs.corpus import note
 from engine.runs.store import refuse_if_temporary

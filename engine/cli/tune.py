@@ -10,24 +10,27 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from engine.cli.flags import add_command, add_flag
 from engine.cli.output import printable
+from engine.core.errors import InputError
 from engine.distributed.tuning import tune
+from engine.runs.settings import Settings
 from engine.tuning.outcome import Tuned
 
 
 def register(commands: Any) -> None:
     about = "sweep search, retrieval or training settings on one split, and test the best on another"
-    parser = commands.add_parser("tune", help=about, description=about.capitalize() + ".")
+    parser = add_command(commands, "tune", about, run, "FILE --output_dir FOLDER [FLAG ...]")
     parser.add_argument("sweep", metavar="FILE", help="the sweep, as YAML")
-    parser.add_argument("--output_dir", "--output-dir", required=True, metavar="FOLDER", help="a path or a URI")
-    parser.add_argument("--overwrite", action="store_true", help="delete the folder's trials instead of resuming")
-    about = "a cluster to join; `local` always starts an embedded Ray (default: $RAY_ADDRESS)"
-    parser.add_argument("--ray_address", "--ray-address", metavar="ADDRESS", help=about)
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON on stdout")
-    parser.set_defaults(run=run)
+    add_flag(parser, "output_dir", "a path or a URI; the same one resumes", metavar="FOLDER")
+    add_flag(parser, "overwrite", "delete the folder's trials instead of resuming", action="store_true")
+    add_flag(parser, "json", "print the summary as JSON on stdout", action="store_true")
+    add_flag(parser, "ray_address", str(Settings.model_fields["ray_address"].description), metavar="ADDRESS")
 
 
 def run(given: argparse.Namespace) -> int:
+    if not given.output_dir:
+        raise InputError("--output_dir is needed")
     with redirect_stdout(sys.stderr):
         tuned = tune(given.sweep, output_dir=given.output_dir, overwrite=given.overwrite, ray_address=given.ray_address)
         _print(tuned)

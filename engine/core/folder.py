@@ -16,7 +16,8 @@ SCRATCH = ".partial"
 _OBJECT_STORES = ("s3", "gcs")
 _REQUESTS_IN_FLIGHT = 32
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class StorageError(InputError):

@@ -21,6 +21,11 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "toolgrove", name)
 
 
+def placed(model: str) -> str:
+    """A folder by its absolute path, which a worker with another working folder finds too."""
+    return os.path.abspath(model) if os.path.isdir(model) else model
+
+
 def on_disk(model: str) -> str:
     """A hub name or a path as it is, and for a URI a local copy. The copy is made again when a file there changes."""
     if "://" not in model:

@@ -103,7 +103,7 @@ def _bench(
             order=order,
             runner=partial(run_on_ray, live=live),
             train=train,
-            host=lambda *_: nullcontext(pool),  # type: ignore[arg-type]
+            host=lambda *_: nullcontext(pool),
         )
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from engine.core.errors import InputError
 from engine.core.files import read_object
-from engine.core.mirror import on_disk
+from engine.core.mirror import on_disk, placed
 from engine.models.checkpoint import fingerprint
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,10 +56,6 @@ def resolve_options(
     return Options(
         model=model, identity=identity, style=style, ranking=ranking or "hybrid", reranker=reranker, device=device
     )
-
-
-def placed(model: str) -> str:
-    return os.path.abspath(model) if os.path.isdir(model) else model
 
 
 def _trained_on(model: str) -> Style:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from engine.core.errors import InputError
+from engine.core.mirror import placed
 from engine.formats.pack import Pack, load_pack
 from engine.models.checkpoint import Checkpoint
 from engine.models.remote.keys import Credential, read_pool
@@ -166,9 +167,6 @@ def _checkpoint(settings: Settings, released: bool) -> Checkpoint:
         raise InputError("--model_path is needed: a Hugging Face model's hub name or folder")
     if settings.lora and not settings.lora_path:
         raise InputError("--lora needs --lora_path")
-
-    def placed(path: str) -> str:
-        return os.path.abspath(path) if os.path.isdir(path) else path
 
     return Checkpoint(
         path=placed(settings.model_path),

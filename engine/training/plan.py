@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.files import read_object
+from engine.core.mirror import placed
 from engine.formats.pack import Pack, load_pack
 from engine.models.checkpoint import Checkpoint, fingerprint
 from engine.models.export import ADAPTER, Card, base_model, read_card
@@ -116,9 +117,6 @@ def _header(path: str, settings: TrainSettings) -> Header:
 
 
 def _checkpoint(model: str, settings: TrainSettings) -> Checkpoint:
-    def placed(path: str) -> str:
-        return os.path.abspath(path) if os.path.isdir(path) else path
-
     base, earlier = base_model(model), read_card(model)
     return Checkpoint(
         path=placed(base or model),

@@ -16,6 +16,8 @@ MANIFEST, TRIALS, LOGS, TUNE_REPORT, TEST_REPORT = "sweep.json", "trials", "tens
 _MARK = "toolgrove_sweep"
 _MAX_LABEL = 100
 
+Status = Literal["running", "finished", "stopped", "failed"]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measure:
@@ -33,7 +35,7 @@ class Trial:
 
     number: int
     point: Point
-    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    status: Status = "running"
     measures: tuple[Measure, ...] = ()
     error: str | None = None
 

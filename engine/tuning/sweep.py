@@ -21,7 +21,10 @@ KEYS = ("openai_key", "toolbench_key", "rapidapi_key")
 Split = Literal["tune", "test"]
 
 _OF_A_SPLIT = ("input_query_file", "limit", "task_split", "task_cases", "task_seed")
-_SUITE_SPLITS = {"tune": {"task_split": "train", "task_seed": 1}, "test": {"task_split": "test"}}
+_SUITE_SPLITS: dict[Split, dict[str, Any]] = {
+    "tune": {"task_split": "train", "task_seed": 1},
+    "test": {"task_split": "test"},
+}
 _OF_EVERY_JOB = ("local", "ray_address", "overwrite")
 #: By section, what the sweep decides.
 _RESERVED = {

@@ -10,7 +10,7 @@ from engine.evaluation.job import Evaluation, Host
 from engine.evaluation.results import Results
 from engine.runs.completion import Runner, complete
 from engine.runs.prepare import prepare
-from engine.tuning.store import TRIALS, TUNE_REPORT, Measure, SweepStore, Trial
+from engine.tuning.store import TRIALS, TUNE_REPORT, Measure, Status, SweepStore, Trial
 from engine.tuning.sweep import Split, Sweep
 
 DEFAULTS = Trial(number=0, point={})
@@ -34,7 +34,7 @@ class Bench:
         stages = self.sweep.stages(len(self.order))
         for size in stages[len(trial.measures) :] if trial.status != "stopped" else ():
             measure = self.measure(trial, size)
-            status = "finished" if size == stages[-1] else "running"
+            status: Status = "finished" if size == stages[-1] else "running"
             trial = self.store.save(replace(trial, measures=(*trial.measures, measure), status=status, error=None))
             yield measure
 
