@@ -62,7 +62,7 @@ def test_a_training_sweep_serves_each_trials_own_adapter(write_sweep, tmp_path):
         "lora": True,
         "max_steps": 1,
     }
-    infer = {"task": "relational", "task_cases": 1, "max_query_count": 1, "max_new_tokens": 4}
+    infer = {"task": "relational", "task_cases": 1, "max_query_count": 1, "max_new_tokens": 4, "grammar": False}
     sweep = {"infer": infer, "train": {key: str(value) for key, value in train.items()}, "space": {"train.lora_r": [2]}}
     (tmp_path / "lora.yaml").write_text(yaml.safe_dump(sweep))
     tuned = engine.tune("lora.yaml", output_dir="out")

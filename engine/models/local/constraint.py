@@ -17,7 +17,10 @@ _MAX_CLOSING_TOKENS = 256
 class Grammars:
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
         size = max(vocabulary, len(tokenizer))
-        self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_tokens)
+        try:
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_tokens)
+        except ValueError as error:
+            raise InputError(f"no grammar can follow this model's tokenizer ({error}); pass --no_grammar") from None
         singles = {self._tokenizer.decode_bytes([token]): token for token in range(len(tokenizer))}
         self._closers = [singles[closer] for closer in _CLOSERS if closer in singles]
 
