@@ -125,7 +125,7 @@ class Training:
         report = {
             "toolgrove_retriever": MARKER_VERSION,
             "document_text": self._recipe.document_text,
-            "recipe": self._recipe.model_dump(exclude={"data_path", "output_path", "storage_path"}),
+            "recipe": self._recipe.model_dump(exclude={"data_path", "output_path"}),
             "epochs": epochs,
             "best_epoch": best,
             "subsets": self._compared({"trained": after, "start": before}),
