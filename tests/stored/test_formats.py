@@ -26,6 +26,9 @@ from engine.runs.settings import load_settings
 from engine.tools.recording.store import Recording
 from engine.training.data.rows import read_header, read_pairs, read_rows
 from engine.training.output import Output
+from engine.tuning.outcome import _table
+from engine.tuning.store import SweepStore
+from engine.tuning.sweep import Sweep
 from tests.stored import scene
 from tests.support.authors import Author, tool_directory
 from tests.support.servers import chat_reply, tool_call
@@ -183,3 +186,15 @@ def test_a_model_card_and_its_pack_set_up_a_run():
     assert (settings.format, settings.max_sequence_length) == ("toolllama", 4096)
     assert read_card(str(V1 / "model")).rope["rope_parameters"]["factor"] == 2
     assert_keeps(load_pack(settings.prompt_pack).model_dump(mode="json"), read_yaml(PACK))
+
+
+def test_a_sweep_resumes_with_its_trials(stored):
+    store = SweepStore(str(stored / "sweep"))
+    with pytest.raises(engine.InputError, match="differs in space"):
+        store.open(Sweep(infer={}, space={"temperature": [0.1]}, asha={"first": 1}).identity(), overwrite=False)
+    store.open(Sweep(infer={}, space={"temperature": [0.9]}, asha={"first": 1}).identity(), overwrite=False)
+    defaults, tried = store.trials()
+    assert (defaults.status, [measure.pass_rate for measure in defaults.measures]) == ("finished", [100, 50])
+    assert (tried.status, tried.point) == ("stopped", {"temperature": 0.9})
+    (stored / "trials.csv").write_bytes(_table([defaults, tried], ["temperature"]))
+    assert_keeps(rows(stored / "trials.csv"), rows(V1 / "sweep/trials.csv"))
