@@ -89,6 +89,7 @@ def _embedded() -> Iterator[None]:
 def _init(**options: Any) -> None:
     """Ray's core reports, as an error, how Ray Data starts its actors; and it announces being told not to."""
     import ray
+    from ray._raylet import AuthenticationTokenLoader, Config
 
     level = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     with patch.dict(os.environ, level), open(os.devnull, "wb") as null, ExitStack() as restore:
@@ -97,6 +98,9 @@ def _init(**options: Any) -> None:
             restore.callback(os.close, saved)
             restore.callback(os.dup2, saved, descriptor)
             os.dup2(null.fileno(), descriptor)
+        # Ray would keep the authentication mode and token of this process's first cluster.
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
 
 

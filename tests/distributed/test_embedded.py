@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -44,6 +45,18 @@ def test_killing_the_driver_and_running_again_gives_one_whole_answer_for_each_qu
     run_infer(*flags, "--local", "--num_thread", 40, "--output_answer_file", tmp_path / "undisturbed")
     assert len(answers(tmp_path / "run")) == 40
     assert answers(tmp_path / "run") == answers(tmp_path / "undisturbed")
+
+
+def test_one_process_starts_a_second_ray_as_a_notebook_does():
+    script = """
+import ray
+from engine.distributed.cluster import ray_session
+for number in (-1, -2):
+    with ray_session("local"):
+        print(ray.get(ray.remote(lambda value: -value).remote(number)))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=400)
+    assert (result.returncode, result.stdout.split()) == (0, ["1", "2"]), result.stderr
 
 
 def test_a_search_stays_on_one_replica(tmp_path):
