@@ -22,6 +22,7 @@ import numpy as np
 # In place of this file's folder, where engine.py would hide the package.
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from benchmarks.measuring import report
 from engine import Call, Completion, Message, Request, observation
 
 DELAY, MODEL_CALLS, ROUNDS = 1.0, 3, 3
@@ -112,8 +113,6 @@ async def past(url: str, clients: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    from measuring import report
-
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--json", action="store_true")
