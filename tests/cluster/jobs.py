@@ -101,7 +101,7 @@ def open_domain(cluster):
     )
     stored = cluster.s3.get_file_info(pyarrow.fs.FileSelector(BUCKET.removeprefix("s3://"), recursive=True))
     assert any("/indexes/" in info.path and info.extension == "npz" for info in stored)
-    assert any("/recording/replies/" in info.path for info in stored)
+    assert any("/recording/simulated/" in info.path for info in stored)
     return {name: summary[name] for name in ("queries", "failed", "simulated_replies")}
 
 
