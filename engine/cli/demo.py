@@ -1,7 +1,6 @@
 """`toolgrove demo`: the main job on the bundled suite, with a small real model and no key."""
 
 import argparse
-import sys
 import tempfile
 from typing import Any
 
@@ -11,6 +10,7 @@ from rich.table import Table
 from engine.api import infer
 from engine.cli.flags import add_command, add_settings, given_settings
 from engine.cli.output import answer_tree, label, print_summary
+from engine.core.terminal import note
 from engine.runs.settings import Settings, load_settings
 from engine.runs.summary import Run
 from engine.tasks.demo import suite
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     values = suite.SETTINGS | {name: getattr(chosen, name) for name in chosen.model_fields_set}
     values["output_answer_file"] = chosen.output_answer_file or tempfile.mkdtemp(prefix="toolgrove-demo-")
     settings = Settings(**values)
-    print("Solving the demo's tasks. The first run downloads the model.", file=sys.stderr)
+    note("Solving the demo's tasks. The first run downloads the model.")
     result = infer(config=settings)
     if not arguments.json:
         _show(result, str(settings.input_query_file))

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engine.cli.flags import add_command
-from engine.cli.output import printable
+from engine.core.terminal import printable
 
 _COLOURS = {"ok": "green", "limit": "yellow", "fault": "red"}
 

@@ -12,9 +12,10 @@ from rich.console import Console
 from rich.table import Table
 
 from engine.cli.flags import add_command, add_settings, given_settings
-from engine.cli.output import label, printable
+from engine.cli.output import label
 from engine.core.errors import InputError
 from engine.core.folder import Folder
+from engine.core.terminal import note
 from engine.evaluation.calls.cases import (
     BUNDLED_CASES,
     BUNDLED_FUNCTIONS,
@@ -29,10 +30,10 @@ from engine.evaluation.calls.files import write_results
 from engine.evaluation.calls.running import evaluate_calls
 from engine.runs.catalog import list_tools
 from engine.runs.options import LOCAL, MODEL, REMOTE
-from engine.runs.settings import FormatName, Settings, field_note, load_settings
+from engine.runs.settings import FormatName, Settings, load_settings
 
 _SETTINGS = [
-    *(n for n in Settings.model_fields if field_note(n, "group") in (MODEL, LOCAL, REMOTE) and n != "today"),
+    *(n for n in Settings.model_fields if Settings.note(n, "group") in (MODEL, LOCAL, REMOTE) and n != "today"),
     "tools",
     "limit",
     "seed",
@@ -71,12 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
     folder = Folder(arguments.output) if arguments.output else None
     if folder:
         folder.create()
-
-    def announce(name: str) -> None:
-        print(printable(f"Asking {name}"), file=sys.stderr)
-
     with redirect_stdout(sys.stderr):
-        results = asyncio.run(evaluate_calls(cases, models, today, judge, announce))
+        results = asyncio.run(evaluate_calls(cases, models, today, judge, lambda name: note(f"Asking {name}")))
     summary = results.summary()
     if arguments.json:
         print(json.dumps(summary))
@@ -84,10 +81,10 @@ def run(arguments: argparse.Namespace) -> int:
         Console().print(_table(summary["rows"]))
     for row in summary["rows"]:
         for cause, count in row["errors"].items():
-            print(printable(f"{row['name']}: {count} undecided: {cause}"), file=sys.stderr)
+            note(f"{row['name']}: {count} undecided: {cause}")
     if folder:
         write_results(folder, results)
-        print(printable(f"Results: {folder.name}"), file=sys.stderr)
+        note(f"Results: {folder.name}")
     return 0 if results.ok else 1
 
 

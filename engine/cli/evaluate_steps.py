@@ -9,9 +9,9 @@ from typing import Any
 from engine.cli.evaluate_flags import JUDGING, add_flags, given_flags
 from engine.cli.evaluate_table import print_results
 from engine.cli.flags import add_flag
-from engine.cli.output import printable
 from engine.core.errors import InputError
 from engine.core.folder import Folder
+from engine.core.terminal import note, printable
 from engine.distributed.evaluation import hosted
 from engine.evaluation import commands
 from engine.evaluation.rescoring import rescore
@@ -76,7 +76,7 @@ def _settings(arguments: argparse.Namespace, defaults: dict[str, Any]) -> Evalua
 def _convert(arguments: argparse.Namespace) -> int:
     _need(arguments, "answer_dir", "method")
     count = commands.convert(arguments.answer_dir, arguments.method, arguments.output)
-    print(printable(f"{count} answers: {arguments.output}"), file=sys.stderr)
+    note(f"{count} answers: {arguments.output}")
     return 0
 
 
@@ -104,7 +104,7 @@ def _win_rate(arguments: argparse.Namespace) -> int:
 def _score(arguments: argparse.Namespace) -> int:
     scores = rescore(arguments.file, arguments.test_ids)
     for warning in scores["warnings"]:
-        print(printable(f"Warning: {warning}"), file=sys.stderr)
+        note(f"Warning: {warning}")
     if arguments.json:
         print(json.dumps(scores))
         return 0

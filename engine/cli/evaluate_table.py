@@ -1,7 +1,6 @@
 """An evaluation's results for a terminal."""
 
 import json
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
@@ -10,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engine.cli.output import label, printable
+from engine.cli.output import label
+from engine.core.terminal import note, printable
 from engine.evaluation.results import Rate, Results, Row, Score
 
 _UNKNOWN = "-"
@@ -27,7 +27,7 @@ def print_results(results: Results, place: str, *, as_json: bool) -> int:
     for line in _remarks(results):
         console.print(Text(printable(line)), soft_wrap=True)
     lines = [*(f"Warning: {warning}" for warning in results.warnings), f"Results: {place}"]
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    note(*lines)
     if as_json:
         print(json.dumps(results.summary()))
     return 0 if results.ok else 1

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from engine.runs.options import GROUPS
-from engine.runs.settings import Settings, environment_names, field_note
+from engine.runs.settings import Settings, environment_names
 
 
 def add_command(
@@ -47,9 +47,9 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = Setting
     """`--config`, and these settings of a run, in their groups."""
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags override it")
     groups: dict[str, Any] = {}
-    for name in sorted(names, key=lambda name: GROUPS.index(field_note(name, "group"))):
+    for name in sorted(names, key=lambda name: GROUPS.index(Settings.note(name, "group"))):
         field = Settings.model_fields[name]
-        title = field_note(name, "group")
+        title = Settings.note(name, "group")
         group = groups[title] = groups.get(title) or parser.add_argument_group(title)
         variables = environment_names(name)
         help = with_default(str(field.description), f"${variables[0]}" if variables else field.default)

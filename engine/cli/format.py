@@ -14,6 +14,7 @@ from engine.cli.flags import add_flag, add_settings, given_settings
 from engine.core.errors import InputError
 from engine.core.literals import encodable
 from engine.core.model import Request
+from engine.core.terminal import note
 from engine.formats.base import Format
 from engine.models.text import Prompter
 from engine.runs.assembly import build_format, build_tokenizer, settle_format
@@ -66,7 +67,7 @@ def _import(arguments: argparse.Namespace) -> int:
     fields = import_wording(arguments.file)
     text = yaml.safe_dump(fields, sort_keys=False, width=110)
     if absent := [name for name in ("toolllama_note", "retry", "retry_observation") if name not in fields]:
-        print(f"{arguments.file} does not show {', '.join(absent)}; the defaults stand in", file=sys.stderr)
+        note(f"{arguments.file} does not show {', '.join(absent)}; the defaults stand in")
     if not arguments.output:
         sys.stdout.write(text)
         return 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.cli.data_flags import add_flags, given_flags
 from engine.cli.flags import add_command
-from engine.cli.output import printable
+from engine.core.terminal import note
 from engine.distributed.generation import generate
 from engine.training.data.settings import GenerationSettings
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         *[f"{count:,} samples failed: {cause}" for cause, count in result.failed.items()][:_ERRORS_SHOWN],
         f"Results: {result.folder}" + (" (the same command retries the rest)" if result.failed else ""),
     ]
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    note(*lines)
     if arguments.json:
         print(json.dumps(asdict(result)))
     return 0 if result.ok else 1

@@ -1,23 +1,21 @@
 """What the commands that serve HTTP share: where they say they are, and how they end."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urljoin
+
+from engine.core.sockets import listen, origin
+from engine.core.terminal import note
 
 
 def serve_here(host: str, port: int, build: Callable[[], Any], route: str = "/") -> None:
     """`build` gives the ASGI app. The port is taken first, so that a busy one is known before a model loads."""
     import uvicorn
 
-    from engine.runs.virtual import listen
-
-    listener, url = listen(host, port)
-    with listener:
+    with listen(host, port) as listener:
         server = uvicorn.Server(uvicorn.Config(build(), log_level="warning", timeout_graceful_shutdown=2))
-        _announce(urljoin(url, route))
+        _announce(origin(host, listener.getsockname()[1]) + route)
         server.run([listener])
 
 
@@ -31,4 +29,4 @@ def wait_at(url: str) -> None:
 def _announce(url: str) -> None:
     """From here on, being told to stop is the normal way to end."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(f"Serving {url}", file=sys.stderr, flush=True)
+    note(f"Serving {url}")

@@ -21,8 +21,8 @@ from engine.cli import (
     tune,
     view,
 )
-from engine.cli.output import printable
 from engine.core.errors import InputError, ToolgroveError, one_line
+from engine.core.terminal import note
 from engine.core.version import __version__
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -50,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"unknown flag {', '.join(flags)}" if flags else "there is a value without a flag")
         return arguments.run(arguments)
     except ToolgroveError as error:
-        print(f"toolgrove: {printable(one_line(error))}", file=sys.stderr)
+        note(f"toolgrove: {one_line(error)}")
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
-        print("toolgrove: interrupted; the same command resumes", file=sys.stderr)
+        note("toolgrove: interrupted; the same command resumes")
         return INTERRUPTED

@@ -3,18 +3,17 @@
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rich.text import Text
 from rich.tree import Tree
 
+from engine.core.terminal import note, printable
 from engine.runs.summary import Run
 
 _MAX_LABEL = 160
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def label(text: str, style: str = "") -> Text:
@@ -22,9 +21,15 @@ def label(text: str, style: str = "") -> Text:
     return Text(text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…", style)
 
 
-def stop_printing() -> None:
-    """For a `BrokenPipeError`: the reader, such as `head`, has seen enough, and the flush at exit would fail again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+@contextmanager
+def while_read() -> Iterator[None]:
+    """End the block quietly once the reader of stdout, such as `head`, has seen enough."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The flush at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_summary(run: Run, *, as_json: bool) -> None:
@@ -51,7 +56,7 @@ def print_summary(run: Run, *, as_json: bool) -> None:
         *(f"{count} failed: {cause}" for cause, count in s["errors"].items()),
         f"Results: {run.folder}" + ("" if run.ok else " (the same command retries the rest)"),
     ]
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    note(*lines)
     if as_json:
         print(json.dumps(s))
 

@@ -2,14 +2,14 @@
 
 import argparse
 import json
-import sys
 from dataclasses import fields
 from typing import Any
 
 from engine.cli.data_flags import add_flags, given_flags
 from engine.cli.flags import add_command
-from engine.cli.output import printable, stop_printing
-from engine.training.data.preprocess import Item, preprocess
+from engine.cli.output import while_read
+from engine.core.terminal import note, printable
+from engine.training.data.preprocess import Item, Summary, preprocess
 from engine.training.data.rows import Pair, Row
 from engine.training.data.settings import PreprocessSettings
 from engine.training.data.solutions import Dropped
@@ -25,21 +25,22 @@ def run(arguments: argparse.Namespace) -> int:
     given = given_flags(arguments, PreprocessSettings)
     settings = PreprocessSettings.load(given, arguments.config)
     shown = settings.dry_run and not arguments.json
-    try:
+    with while_read():
         summary = preprocess(config=arguments.config, watch=_show if shown else None, **given)
-    except BrokenPipeError:
-        stop_printing()
-        return 0
+        _report(summary, settings, as_json=arguments.json)
+    return 0
+
+
+def _report(summary: Summary, settings: PreprocessSettings, *, as_json: bool) -> None:
     lines = [f"{summary.written:,} {summary.kind} in the {summary.format} format, from {summary.trees:,} trees"]
     for unit, counts in (("trees", summary.dropped_trees), (summary.kind, summary.dropped)):
         lines += [f"{n:,} {unit} dropped: {why} (first: {summary.first[why]})" for why, n in counts.most_common()]
     if settings.compat and not settings.shared.prompt_pack:
         lines.append("Two sentences of the system text are ours; `toolgrove format import` gives ToolBench's.")
     lines.append("A dry run: nothing is written" if settings.dry_run else f"Written: {settings.output_file}")
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
-    if arguments.json:
+    note(*lines)
+    if as_json:
         print(json.dumps({field.name: getattr(summary, field.name) for field in fields(summary)}))
-    return 0
 
 
 def _show(item: Item) -> None:

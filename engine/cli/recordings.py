@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from engine.cli.flags import add_command, add_flag, add_settings, given_settings
 from engine.cli.listening import serve_here, wait_at
-from engine.cli.output import printable
 from engine.core.folder import Folder
+from engine.core.terminal import note
 from engine.runs.options import LOCAL, REMOTE
-from engine.runs.settings import Settings, field_note, load_settings
+from engine.runs.settings import Settings, load_settings
 from engine.toolbench.importing import ADDED, import_replies
 from engine.tools.recording.store import Recording
 
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 _SERVE_SETTINGS = {
     *("tool_root_dir", "toolbench_key", "tool_timeout", "max_reply_bytes"),
     *("backbone_model", "format", "prompt_pack", "seed", "local", "ray_address", "num_replicas"),
-    *(name for name in Settings.model_fields if field_note(name, "group") in (LOCAL, REMOTE)),
+    *(name for name in Settings.model_fields if Settings.note(name, "group") in (LOCAL, REMOTE)),
 }
 _RECORDING = "the recording's folder: a path, or a URI such as s3://…"
 
@@ -50,7 +49,7 @@ def add_commands(commands: Any) -> None:
 def _import(arguments: argparse.Namespace) -> int:
     recording = Recording(Folder(arguments.output))
     counts = {ADDED: 0, **import_replies(arguments.paths, recording)}
-    print(printable(f"{recording.name}: " + ", ".join(f"{n} {what}" for what, n in counts.items())), file=sys.stderr)
+    note(f"{recording.name}: " + ", ".join(f"{n} {what}" for what, n in counts.items()))
     if arguments.json:
         print(json.dumps(counts))
     return 0

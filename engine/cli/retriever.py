@@ -4,15 +4,17 @@ import argparse
 import json
 import os
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from engine.cli import retriever_training
-from engine.cli.output import stop_printing
+from engine.cli.listening import wait_at
+from engine.cli.output import while_read
 from engine.cli.retriever_flags import add_flag, add_index_flags, open_index, positive, read_documents
 from engine.cli.retriever_table import print_comparison
 from engine.core.errors import InputError
-from engine.runs.corpus import note
+from engine.core.terminal import note
 from engine.toolbench.corpus import CORPUS_FILE
 from engine.toolbench.queries import read_queries
 from engine.toolbench.relevance import Labelled, read_labelled
@@ -70,11 +72,9 @@ def _search(arguments: argparse.Namespace) -> int:
     ToolNames(documents).places(arguments.excluded_tools)
     searcher = open_index(arguments, documents).searcher()
     lookups = [Lookup(text, arguments.top_k, tuple(arguments.excluded_tools)) for _, text in questions]
-    try:
+    with while_read():
         for (query_id, _), hits in zip(questions, searcher.stream(lookups), strict=True):
             print(json.dumps({"query_id": query_id, "hits": [hit.row() for hit in hits]}), flush=True)
-    except BrokenPipeError:
-        stop_printing()
     return 0
 
 
@@ -135,15 +135,16 @@ def _labelled(paths: list[str]) -> list[Labelled]:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from engine.distributed.retriever import serve_http
+    from engine.distributed.retriever import served
 
     documents = read_documents(arguments)
-    serve_http(
+    service = served(
         lambda: open_index(arguments, documents, on_ray=True),
         address=arguments.ray_address,
         host=arguments.host,
         port=arguments.port,
         replicas=arguments.num_replicas,
-        note=note,
     )
+    with suppress(KeyboardInterrupt), service as url:
+        wait_at(url)
     return 0

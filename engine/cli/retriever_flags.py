@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from engine.cli import flags
 from engine.core.errors import InputError
+from engine.core.terminal import note
 from engine.retrieval.options import DEFAULT_MODEL, Ranking, Style, resolve_options
-from engine.runs.corpus import note
 from engine.runs.plan import plan_tools
 from engine.runs.settings import load_settings
 from engine.runs.sources import list_sources, named_bindings

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.cli.output import printable
+from engine.core.terminal import printable
 
 
 def print_comparison(title: str, subsets: dict[str, Any]) -> None:

@@ -14,9 +14,9 @@ from engine.cli.retriever_table import print_comparison
 from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder
 from engine.core.mirror import placed
+from engine.core.terminal import note
 from engine.models.checkpoint import fingerprint
 from engine.retrieval.recipe import Recipe
-from engine.runs.corpus import note
 from engine.runs.store import refuse_if_temporary
 from engine.toolbench.relevance import training_files
 

@@ -9,12 +9,13 @@ from dataclasses import asdict
 from typing import Any
 
 from engine.cli.flags import add_command, add_settings, given_settings
-from engine.cli.output import label, printable
+from engine.cli.output import label, while_read
 from engine.cli.recordings import add_commands
 from engine.core.errors import InputError
 from engine.core.loops import run_to_end
 from engine.core.messages import Call
 from engine.core.task import Binding
+from engine.core.terminal import printable
 from engine.core.tools import Code
 from engine.runs.catalog import list_tools
 from engine.runs.checkup import call_once, check_tools
@@ -63,17 +64,22 @@ def _load(arguments: argparse.Namespace) -> tuple[Plan, list[Binding]]:
 
 def _list(arguments: argparse.Namespace) -> int:
     _, bindings = _load(arguments)
-    if arguments.json:
-        print(json.dumps([b.spec.schema() | {"effect": b.spec.effect, "source": b.source} for b in bindings]))
-        return 0
-    for binding in bindings:
-        spec = binding.spec
-        required = spec.parameters.get("required", ())
-        parameters = [name + "?" * (name not in required) for name in spec.parameters.get("properties", {})]
-        print(printable(f"{spec.name}({', '.join(parameters)})  [{binding.source}, {spec.effect}]"))
-        if spec.description:
-            print(f"    {label(spec.description)}")
+    with while_read():
+        if arguments.json:
+            print(json.dumps([b.spec.schema() | {"effect": b.spec.effect, "source": b.source} for b in bindings]))
+        else:
+            for binding in bindings:
+                _show(binding)
     return 0
+
+
+def _show(binding: Binding) -> None:
+    spec = binding.spec
+    required = spec.parameters.get("required", ())
+    parameters = [name + "?" * (name not in required) for name in spec.parameters.get("properties", {})]
+    print(printable(f"{spec.name}({', '.join(parameters)})  [{binding.source}, {spec.effect}]"))
+    if spec.description:
+        print(f"    {label(spec.description)}")
 
 
 def _call(arguments: argparse.Namespace) -> int:
@@ -98,11 +104,12 @@ def _check(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
         findings = run_to_end(check_tools(plan, bindings, probe=arguments.probe))
     levels = Counter(finding.level for finding in findings)
-    if arguments.json:
-        print(json.dumps({"tools": len(bindings), "findings": [asdict(finding) for finding in findings]}))
-    else:
-        for finding in findings:
-            print(printable(f"{finding.level}: {finding.tool}: {finding.text}"))
-        answered = f", {levels['ok']} answered a call" if arguments.probe else ""
-        print(f"{len(bindings)} tools: {levels['error']} errors, {levels['warning']} warnings{answered}")
+    with while_read():
+        if arguments.json:
+            print(json.dumps({"tools": len(bindings), "findings": [asdict(finding) for finding in findings]}))
+        else:
+            for finding in findings:
+                print(printable(f"{finding.level}: {finding.tool}: {finding.text}"))
+            answered = f", {levels['ok']} answered a call" if arguments.probe else ""
+            print(f"{len(bindings)} tools: {levels['error']} errors, {levels['warning']} warnings{answered}")
     return 1 if levels["error"] else 0

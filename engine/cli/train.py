@@ -8,9 +8,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from engine.cli.flags import add_command, add_flag, given_values, metavar, with_default
-from engine.cli.output import printable
+from engine.core.terminal import note
 from engine.distributed.training import train
-from engine.training.settings import ALIASES, TrainSettings, note
+from engine.training.settings import ALIASES, TrainSettings
 
 
 def register(commands: Any) -> None:
@@ -20,7 +20,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as a recipe; flags override it")
     groups: dict[str, Any] = {}
     for name, field in TrainSettings.model_fields.items():
-        title = note(name, "group")
+        title = TrainSettings.note(name, "group")
         group = groups[title] = groups.get(title) or parser.add_argument_group(title)
         aliases = [alias for alias, meant in ALIASES.items() if meant == name]
         help = with_default(str(field.description), field.default)
@@ -41,11 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
         summary = train(config=arguments.config, **given).summary
     validation = "" if summary["eval_loss"] is None else f", validation loss {summary['eval_loss']:.4f}"
-    print(
-        f"{summary['steps']} steps in {summary['seconds']:.0f} s: loss {summary['loss']:.4f}{validation}",
-        file=sys.stderr,
-    )
-    print(printable(f"Model: {summary['folder']}"), file=sys.stderr)
+    note(f"{summary['steps']} steps in {summary['seconds']:.0f} s: loss {summary['loss']:.4f}{validation}")
+    note(f"Model: {summary['folder']}")
     if arguments.json:
         print(json.dumps(summary))
     return 0

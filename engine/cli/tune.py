@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from engine.cli.flags import add_command, add_flag
-from engine.cli.output import printable
 from engine.core.errors import InputError
+from engine.core.terminal import printable
 from engine.distributed.tuning import tune
 from engine.runs.settings import Settings
 from engine.tuning.outcome import Tuned

@@ -16,13 +16,12 @@ from engine.distributed.cluster import ray_session
 from engine.distributed.embedding import embed_on_ray
 from engine.distributed.fleet import IN_FLIGHT_PER_ACTOR, IN_FLIGHT_PER_GPU
 from engine.distributed.replicas import ask_replica, deployment, http_proxy, listen_on_loopback_only, running
-from engine.distributed.resources import alive_nodes, gpu_replicas, ray_failures
+from engine.distributed.resources import alive_nodes, ray_failures
 from engine.distributed.retriever import ServedRetriever, retriever_deployment
-from engine.distributed.serving import ServedModel, model_deployment
+from engine.distributed.serving import ServedModel, model_deployment, model_replicas
 from engine.runs.assembly import build_model
 from engine.runs.corpus import Corpus
 from engine.runs.episode import DEFAULT_IN_FLIGHT
-from engine.runs.plan import LOCAL
 from engine.runs.settings import load_settings
 from engine.web.app import build_app
 from engine.web.options import ServeOptions
@@ -93,8 +92,7 @@ def compose(planned: ServicePlan, index: Any) -> Any:
     least = settings.num_replicas or 1
     if least > (options.max_replicas or least):
         raise InputError("--max_replicas is below --num_replicas")
-    device = settings.device if plan.backbone == LOCAL else "cpu"
-    gpu, most = gpu_replicas(device, options.max_replicas or settings.num_replicas, "the model")
+    gpu, most = model_replicas(plan, options.max_replicas or settings.num_replicas)
     agents = options.max_agents or max(int(sum(node.get("CPU", 0) for node in alive_nodes())) // _CPUS_PER_AGENT, 1)
     slots = settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * most
 

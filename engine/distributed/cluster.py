@@ -89,7 +89,7 @@ def _embedded() -> Iterator[None]:
 def _init(**options: Any) -> None:
     """Ray's core reports, as an error, how Ray Data starts its actors; and it announces being told not to."""
     import ray
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     level = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     with patch.dict(os.environ, level), open(os.devnull, "wb") as null, ExitStack() as restore:

@@ -15,13 +15,13 @@ import ray.data
 from engine.distributed.cluster import ray_session
 from engine.distributed.embedding import embed_on_ray
 from engine.distributed.pacing import cluster_pacer
-from engine.distributed.resources import gpu_count, gpu_replicas, ray_failures
+from engine.distributed.resources import gpu_count, ray_failures
 from engine.distributed.retriever import deployed_retriever
-from engine.distributed.serving import deployed
+from engine.distributed.serving import deployed, model_replicas
 from engine.retrieval.lookup import Retriever
 from engine.runs.corpus import Corpus
 from engine.runs.episode import DEFAULT_IN_FLIGHT
-from engine.runs.plan import LOCAL, Plan
+from engine.runs.plan import Plan
 from engine.tools.rates import Pacer
 
 IN_FLIGHT_PER_GPU = 64
@@ -83,8 +83,7 @@ def fleet_for(
     """
     settings = plan.settings
     with ray_session(settings.ray_address) as embedded, ExitStack() as stack:
-        device = settings.device if plan.backbone == LOCAL else "cpu"
-        gpu, replicas = gpu_replicas(device, settings.num_replicas, "the model")
+        gpu, replicas = model_replicas(plan, settings.num_replicas)
         in_flight = min(settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * replicas, count)
         actors = min(settings.num_actors or math.ceil(in_flight / IN_FLIGHT_PER_ACTOR), in_flight)
         # Named after the folder, so that a rerun replaces what a killed driver left on the cluster.

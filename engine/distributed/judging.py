@@ -12,10 +12,10 @@ from typing import Any
 
 import ray
 
-from engine.core.errors import ToolgroveError, one_line
+from engine.core.errors import ToolgroveError
 from engine.core.folder import Folder
 from engine.distributed.cluster import ray_session
-from engine.distributed.resources import gpu_replicas
+from engine.distributed.resources import gpu_replicas, last_line
 from engine.evaluation.judges import Judge, JudgePlan, Verdict, build_judge
 from engine.evaluation.questions import Question
 from engine.evaluation.settings import EvaluationSettings
@@ -81,6 +81,5 @@ def judge_on_ray(plan: JudgePlan, settings: EvaluationSettings) -> Iterator[Judg
         try:
             ray.get([started.ready.remote() for started in actors])
         except ray.exceptions.RayError as error:
-            last = one_line(ToolgroveError(str(error).strip().rpartition("\n")[2]))
-            raise ToolgroveError(f"an evaluation actor did not start: {last}") from None
+            raise ToolgroveError(f"an evaluation actor did not start: {last_line(error)}") from None
         yield _Pool(actors)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,9 +11,12 @@ import ray
 from ray import serve
 
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
+from engine.core.sockets import listen, origin
 from engine.distributed.resources import on_loopback
 
 _REPLICA_DEATHS = 3
+# Serve kills a proxy that is not up after three checks of 5 s, which a busy machine can miss.
+_PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}}}
 
 
 def deployment(replica: type, name: str, *, replicas: int = 1, gpu: bool = False, **options: Any) -> Any:
@@ -69,14 +71,13 @@ def http_proxy(host: str, port: int, *, embedded: bool) -> Iterator[str]:
         yield "the cluster's Serve, at "
         return
     if embedded:
-        try:
-            with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-                port = probe.getsockname()[1]
-        except (OSError, OverflowError) as error:
-            raise InputError(f"cannot listen on {host}, port {port}: {one_line(error)}") from None
-    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+        with listen(host, port) as probe:
+            port = probe.getsockname()[1]
+    elif not 0 < port < 1 << 16:
+        raise InputError("on a cluster, --port must be from 1 to 65535")
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, controller_options=_PATIENT)
     try:
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        yield origin(host, port)
     finally:
         with suppress(Exception):
             if not embedded and not serve.status().applications:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from engine.core.errors import InputError, ToolgroveError, one_line, redact
+from engine.core.errors import InputError, ToolgroveError, redact
 
 #: Ray gives this label to the nodes that an autoscaler has started.
 _NODE_GROUP = "ray.io/node-group"
@@ -82,14 +82,17 @@ def cpu_share(workers: int) -> int:
     return next((share for share in range(max(cpus), 0, -1) if sum(count // share for count in cpus) >= workers), 1)
 
 
+def last_line(error: Exception) -> str:
+    """Ray's errors hold whole tracebacks, whose last line is the cause."""
+    return " ".join(str(error).strip().rpartition("\n")[2].split())
+
+
 @contextmanager
 def ray_failures(work: str, *, secrets: Iterable[str] = (), advice: str = "") -> Iterator[None]:
-    """Ray's errors hold whole tracebacks, whose last line is the cause."""
     try:
         yield
     except ToolgroveError:
         raise
     except Exception as error:
-        last = one_line(ToolgroveError(str(error).strip().rpartition("\n")[2]))
-        cause = redact(f"{type(error).__name__}: {last}", secrets)
+        cause = redact(f"{type(error).__name__}: {last_line(error)}", secrets)
         raise ToolgroveError(f"Ray stopped {work} ({cause}){advice}") from error

@@ -1,9 +1,8 @@
 """The retriever as a Ray Serve deployment, which batches the questions of its handle and of its HTTP route."""
 
 import asyncio
-import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,6 @@ from engine.distributed.resources import gpu_replicas, ray_failures
 from engine.retrieval.index import Index
 from engine.retrieval.lookup import Hit, Lookup
 from engine.retrieval.route import ROUTE, respond
-from engine.retrieval.store import Note
 
 _MAX_BATCH = 32
 # Questions that arrive while a batch runs make up the next, so a lone one need hardly wait.
@@ -107,10 +105,9 @@ def deployed_retriever(
         yield ServedRetriever(handle)
 
 
-def serve_http(
-    build: Callable[[], Index], *, address: str | None, host: str, port: int, replicas: int, note: Note
-) -> None:
-    """Serve until the process is interrupted or told to end. `build` runs within the same Ray."""
+@contextmanager
+def served(build: Callable[[], Index], *, address: str | None, host: str, port: int, replicas: int) -> Iterator[str]:
+    """Yields where the retriever answers. `build` runs within the same Ray."""
     with (
         ray_session(address) as embedded,
         ray_failures("the retriever"),
@@ -120,8 +117,4 @@ def serve_http(
         gpu, replicas = gpu_replicas(index.options.device, replicas, "the retriever")
         name = "toolgrove-retriever"
         with deployed_retriever(index, name, replicas=replicas, gpu=gpu, route=ROUTE, clean_up=not embedded):
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with suppress(KeyboardInterrupt):
-                note(f"serving {len(index.documents):,} APIs: POST to {url}{ROUTE}")
-                while True:
-                    signal.pause()
+            yield url + ROUTE

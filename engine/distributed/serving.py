@@ -15,8 +15,9 @@ from engine.distributed.replicas import (
     sendable,
     thread_share,
 )
+from engine.distributed.resources import gpu_replicas
 from engine.runs.assembly import build_model
-from engine.runs.plan import Plan
+from engine.runs.plan import LOCAL, Plan
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
@@ -39,6 +40,11 @@ class ModelReplica:
             return await self._model.complete(request) if self._model else self._error
         except Exception as error:
             return sendable(error)
+
+
+def model_replicas(plan: Plan, asked: int | None) -> tuple[bool, int]:
+    """Whether each replica takes a GPU, as only those of a local model do, and how many there are."""
+    return gpu_replicas(plan.settings.device if plan.backbone == LOCAL else "cpu", asked, "the model")
 
 
 def model_deployment(*, replicas: int, gpu: bool, in_flight: int) -> Any:

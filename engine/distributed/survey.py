@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from engine.core.errors import ToolgroveError, one_line
 from engine.core.folder import Folder
 from engine.distributed.cluster import ray_session
+from engine.distributed.resources import last_line
 from engine.runs.machine import Finding, examine, examine_storage
 
 NODE_SECONDS = 180
@@ -40,8 +40,7 @@ def _collect(result: "ray.ObjectRef") -> list[Finding]:
     try:
         return ray.get(result, timeout=1)
     except ray.exceptions.RayError as error:
-        cause = one_line(ToolgroveError(str(error).strip().rpartition("\n")[2]))
-        return [Finding("software", "fault", f"the node cannot run Toolgrove: {cause}")]
+        return [Finding("software", "fault", f"the node cannot run Toolgrove: {last_line(error)}")]
 
 
 @contextmanager

@@ -5,7 +5,6 @@ and it runs on the driver's node, where the sweep's files are.
 """
 
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -20,6 +19,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from engine.core.errors import ToolgroveError, one_line, redact
+from engine.core.terminal import note
 from engine.distributed.cluster import ray_session
 from engine.distributed.fleet import fleet_for
 from engine.distributed.job import run_on_ray
@@ -153,8 +153,8 @@ class _Searcher(Searcher):
 
 def _announce(store: SweepStore, ended: Trial) -> None:
     if ended.error:
-        print(f"{ended.label}: failed: {ended.error!r}", file=sys.stderr, flush=True)
+        note(f"{ended.label}: failed: {ended.error}")
         return
     last = ended.measures[-1]
     log_trial(store, ended)
-    print(f"{ended.label}: {ended.status}, {last.pass_rate:.1f}% of {last.queries}", file=sys.stderr, flush=True)
+    note(f"{ended.label}: {ended.status}, {last.pass_rate:.1f}% of {last.queries}")

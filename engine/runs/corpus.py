@@ -1,6 +1,5 @@
 """The corpus of an open-domain run: every API that a retriever may offer, checked and bound on the driver."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.core.errors import InputError
 from engine.core.task import Binding
+from engine.core.terminal import note
 from engine.retrieval.documents import Document
 from engine.retrieval.lookup import ToolNames
 from engine.retrieval.options import Options, resolve_options
@@ -23,10 +23,6 @@ from engine.toolbench.tool_files import ToolDirectory
 if TYPE_CHECKING:
     from engine.retrieval.index import Index
     from engine.retrieval.store import Embed
-
-
-def note(text: str) -> None:
-    print("".join(character if character.isprintable() else " " for character in text), file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True, slots=True)

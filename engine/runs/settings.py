@@ -116,10 +116,6 @@ class Settings(RetrievalSettings):
         return [key.get_secret_value() for key in keys if key]
 
 
-def field_note(name: str, note: str) -> Any:
-    return Settings.note(name, note)
-
-
 def environment_names(name: str) -> tuple[str, ...]:
     return _ENVIRONMENT.get(name, ())
 

@@ -1,6 +1,5 @@
 """What `tools serve` needs to build its service, as plain data."""
 
-import socket
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from engine.runs.plan import Plan, check_url, model_fields, plan_tools
 from engine.runs.settings import Settings
 from engine.toolbench.service import ToolService
 from engine.toolbench.templates import read_samples
-from engine.toolbench.virtual import ROUTE, ApiDocs, VirtualService
+from engine.toolbench.virtual import ApiDocs, VirtualService
 from engine.tools.recording.replies import Replies
 from engine.tools.recording.store import Recording
 from engine.tools.simulation import Simulator
@@ -70,13 +69,3 @@ def plan_virtual(
         upstream=upstream,
         saves=saves,
     )
-
-
-def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """A listening socket, and the service's URL on it."""
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError, TypeError) as error:
-        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from None
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{ROUTE}"

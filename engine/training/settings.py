@@ -97,9 +97,6 @@ class TrainSettings(Options):
     fsdp_transformer_layer_cls_to_wrap: str | None = free(IGNORED, "ZeRO needs no wrapping")
 
 
-note = TrainSettings.note
-
-
 def load_settings(given: Mapping[str, Any], config: Config = None) -> TrainSettings:
     """What is given wins over the YAML file, and that over the environment."""
     values: dict[str, Any] = {"ray_address": os.environ.get("RAY_ADDRESS") or None}

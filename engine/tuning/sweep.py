@@ -10,7 +10,7 @@ from engine.core.errors import InputError, one_line
 from engine.core.files import read_yaml
 from engine.evaluation.settings import EvaluationSettings, load_evaluation
 from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RETRIEVAL, RUNNING, TASKS, Options
-from engine.runs.settings import Settings, environment_names, field_note, load_settings
+from engine.runs.settings import Settings, environment_names, load_settings
 from engine.training import settings as training
 from engine.tuning.space import Point, Range, Space, grid_size
 
@@ -77,7 +77,7 @@ class Sweep(Options):
 
     def _varies(self, groups: tuple[str, ...], others: tuple[str, ...]) -> bool:
         names = (self.space.keys() & Settings.model_fields.keys()) - set(_SENT_WITH_A_REQUEST)
-        return any(name in others or field_note(name, "group") in groups for name in names)
+        return any(name in others or Settings.note(name, "group") in groups for name in names)
 
     def stages(self, queries: int) -> list[int]:
         """After how many queries a trial is measured."""
@@ -149,12 +149,12 @@ def _checked(sweep: Sweep, name: str) -> list[Any] | Range:
         if sweep.train is None:
             raise InputError(f"space: {name} needs a `train` section")
         fixed = own in _RESERVED["train"] or (
-            own in training.TrainSettings.model_fields and training.note(own, "group") == training.RUNNING
+            own in training.TrainSettings.model_fields and training.TrainSettings.note(own, "group") == training.RUNNING
         )
     elif name not in Settings.model_fields and name in training.TrainSettings.model_fields:
         raise InputError(f"space: write {name} as {TRAIN}{name}")
     else:
-        group = field_note(name, "group") if name in Settings.model_fields else None
+        group = Settings.note(name, "group") if name in Settings.model_fields else None
         fixed = group in (FILES, TASKS, RUNNING) or bool(environment_names(name))
     if fixed:
         raise InputError(f"space: {name} must be the same in every trial")

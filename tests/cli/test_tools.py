@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -45,6 +47,13 @@ def test_list_shows_every_source(cli, tools, directory):
     for line in ("tide(port, days?)  [python, read]", "sail()  [python, irreversible]", "[task, write]"):
         assert line in out
     assert "Harbour_tide(port, days?)  [openapi, read]" in out and "depth_for_charts(port)  [toolbench, read]" in out
+
+
+def test_list_ends_quietly_when_its_reader_has_left(tools):
+    command = [sys.executable, "-m", "engine", "tools", "list", *tools]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as listing:
+        listing.stdout.close()
+        assert (listing.stderr.read(), listing.wait()) == (b"", 0)
 
 
 def test_list_takes_the_apis_of_real_queries(cli, shared):

@@ -75,6 +75,18 @@ def test_the_deployment_batches_and_answers_as_a_local_search_does(corpus, url):
         assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
+def test_the_command_serves_until_it_is_stopped(cli, tmp_path, url, monkeypatch):
+    replies = []
+
+    def visit(_):
+        replies.append(httpx.post(url, json={"query": QUESTIONS[0][0], "top_k": 3}, trust_env=False))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("engine.cli.retriever.wait_at", visit)
+    code, _, err = cli("retriever", "serve", "--corpus", indexed(tmp_path / "c.json", APIS))
+    assert (code, [len(reply.json()["hits"]) for reply in replies]) == (0, [3]), err
+
+
 def test_an_open_domain_file_runs_through_both_deployments_with_real_models(cli, shared, serve, tmp_path):
     service = serve(lambda body: {"error": "", "response": "Well begun is half done."})
     quotes = api("Social", "Sayings", "Random quote", "A random quote about love, success or motivation.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from engine.runs.given import Config
 from engine.runs.options import LOCAL, MODEL, ONE_OR_MANY, REMOTE, RUNNING, Options, PathText, Texts, described
-from engine.runs.settings import Settings, field_note, load_with_shared
+from engine.runs.settings import Settings, load_with_shared
 
 Group = Literal["G1", "G2", "G3"]
 
@@ -49,7 +49,7 @@ class PreprocessSettings(DataSettings):
 class GenerationSettings(DataSettings):
     SHARED = (
         *("tool_root_dir", "seed"),
-        *(name for name in Settings.model_fields if field_note(name, "group") in (MODEL, LOCAL, REMOTE, RUNNING)),
+        *(name for name in Settings.model_fields if Settings.note(name, "group") in (MODEL, LOCAL, REMOTE, RUNNING)),
     )
 
     output_dir: PathText | None = described("the folder for the query files: a path or a URI")

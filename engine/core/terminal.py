@@ -1,0 +1,12 @@
+"""Lines for a terminal or a job's log, in which a model's or a tool's text cannot act as an escape code."""
+
+import sys
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def note(*lines: str) -> None:
+    """Tell the user, on stderr: stdout is kept for results."""
+    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
