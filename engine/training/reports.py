@@ -1,12 +1,13 @@
 """What a training tells its user: lines on stderr, TensorBoard events, and the result."""
 
 import datetime
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from engine.core.terminal import note
 
 if TYPE_CHECKING:
     from engine.training.plan import Plan
@@ -58,7 +59,7 @@ def reporting(plan: "Plan", on_progress: Callable[[Point], None] | None) -> Iter
         def emit(event: Point | str) -> None:
             nonlocal board, first, printed
             if isinstance(event, str):
-                print(event, file=sys.stderr)
+                note(event)
                 return
             step, now = event["step"], time.monotonic()
             first = first or (step, now)
@@ -72,7 +73,7 @@ def reporting(plan: "Plan", on_progress: Callable[[Point], None] | None) -> Iter
                     board.add_scalar(tag, event[name], int(step))
             if not settings.disable_tqdm and (now - printed >= _SECONDS_BETWEEN_LINES or "eval_loss" in event):
                 left = (now - first[1]) / (step - first[0]) * (event["steps"] - step) if step > first[0] else 0
-                print(_line(event, left), file=sys.stderr)
+                note(_line(event, left))
                 printed = now
             if on_progress:
                 on_progress(event)
