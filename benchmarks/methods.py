@@ -18,7 +18,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the runs and the report")
     parser.add_argument("--model_path", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="solves, and judges")
-    parser.add_argument("--cases", type=int, default=8, help="from each suite")
+    parser.add_argument("--cases", type=int, default=20, help="from each suite")
     parser.add_argument("--max_total_tokens", type=int, default=24_000, help="for one case")
     arguments = parser.parse_args()
     for task in BUILT_IN:

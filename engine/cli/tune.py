@@ -12,7 +12,7 @@ from rich.text import Text
 
 from engine.cli.flags import add_command, add_flag
 from engine.core.errors import InputError
-from engine.core.terminal import printable
+from engine.core.terminal import note
 from engine.distributed.tuning import tune
 from engine.runs.settings import Settings
 from engine.tuning.outcome import Tuned
@@ -55,4 +55,4 @@ def _print(tuned: Tuned) -> None:
             print(f"On the test split, {row.name}: {span}, {row.spend.tokens or 0:,.0f} tokens a query")
     for gain in filter(None, (comparison.difference for comparison in tuned.test.comparisons)):
         print(f"Gain: {gain.value:+.1f} points (paired 95% interval {gain.low:+.1f} to {gain.high:+.1f})")
-    print(printable(f"Settings: {tuned.folder}/infer.yaml\nChart: {tuned.folder}/tune/report.html"))
+    note(f"Settings: {tuned.folder}/infer.yaml", f"Chart: {tuned.folder}/tune/report.html")

@@ -1,9 +1,10 @@
 """What every Ray Serve deployment here shares: its options, its life, and how errors and deaths reach a client."""
 
 import asyncio
+import io
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import psutil
@@ -57,9 +58,8 @@ def serve_started(*, clean_up: bool = True) -> Iterator[None]:
             serve.start(proxy_location="Disabled")
         yield
     finally:
-        with suppress(Exception):
-            if ours and clean_up and not serve.status().applications:
-                serve.shutdown()
+        if ours and clean_up:
+            _stop_if_idle()
 
 
 @contextmanager
@@ -79,9 +79,15 @@ def http_proxy(host: str, port: int, *, embedded: bool) -> Iterator[str]:
     try:
         yield origin(host, port)
     finally:
-        with suppress(Exception):
-            if not embedded and not serve.status().applications:
-                serve.shutdown()
+        if not embedded:
+            _stop_if_idle()
+
+
+def _stop_if_idle() -> None:
+    """Serve's controller ends by killing itself, and Ray prints that as a failure."""
+    with suppress(Exception), redirect_stdout(io.StringIO()):
+        if not serve.status().applications:
+            serve.shutdown()
 
 
 def serve_is_running() -> bool:

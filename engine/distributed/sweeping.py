@@ -38,7 +38,12 @@ from engine.tuning.trials import DEFAULTS, Bench
 
 _TRIAL_DEATHS = 2
 # The sweep keeps its own state and logs, so Tune's are not written; and Ctrl-C must reach the caller.
-_TUNE_OPTIONS = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "1"}
+# Tune's newer output is never silent, and would send the user to a scratch folder.
+_TUNE_OPTIONS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
 
 
 def sweep_on_ray(

@@ -4,6 +4,7 @@ train:
   model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
   data_path: rows.jsonl
   lora: true
+  lora_target_modules: all-linear
   bf16: true
   num_train_epochs: 1
   per_device_train_batch_size: 6
@@ -16,5 +17,5 @@ infer:
 tune_on: {task_cases: 16}
 test_on: {task_cases: 30}
 space:
-  train.learning_rate: [5.0e-4, 3.0e-3]
-  train.lora_r: [16]
+  train.learning_rate: [1.0e-3, 3.0e-3]
+  train.lora_r: [4, 16]

@@ -34,6 +34,7 @@ def test_a_search_sweep_stops_weak_trials_and_resumes_after_an_outage(cli, write
     statuses = [trial["status"] for trial in json.loads(out)["trials"]]
     assert (code, statuses) == (1, ["finished", "finished", "stopped", "failed"]), err
     assert "the model is down" in err and log.read_text().count("loaded") == 1
+    assert "\nChart: " in err and "View detailed results" not in err
 
     log.with_name("outage").unlink()
     tuned = engine.tune(sweep, output_dir="out")
