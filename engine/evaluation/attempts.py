@@ -33,6 +33,12 @@ class Attempt:
     seconds: float | None = None
     tree: tuple[Step, ...] = ()
 
+    @property
+    def gave_up(self) -> bool:
+        """A chain that gave up keeps no final call in its answer file, so its steps are looked at too."""
+        in_steps = any(step.chosen and step.code == Code.GAVE_UP for step in self.tree)
+        return in_steps or bool(self.answer and self.answer.gave_up)
+
 
 MISSING = Attempt(status="missing")
 

@@ -1,6 +1,5 @@
 """Why an attempt was not solved, in a few words that many attempts share."""
 
-from engine.core.tools import Code
 from engine.evaluation.grading import Graded
 from engine.toolbench.verdict_files import UNSOLVABLE
 
@@ -29,5 +28,4 @@ def cause(graded: Graded) -> str | None:
         return "wrong final state" if attempt.checks.get("state") is False else "wrong answer"
     if attempt.stop in _STOPS:
         return _STOPS[attempt.stop]
-    gave_up = answer.gave_up or any(step.chosen and step.code == Code.GAVE_UP for step in attempt.tree)
-    return "gave up" if gave_up else "no final answer"
+    return "gave up" if attempt.gave_up else "no final answer"

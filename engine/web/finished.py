@@ -82,7 +82,7 @@ def _outcome(attempt: Attempt) -> str:
     if attempt.answer is None:
         return attempt.status
     if attempt.answer.text is None:
-        return "gave up" if attempt.answer.gave_up else "no answer"
+        return "gave up" if attempt.gave_up else "no answer"
     return {None: "answered", True: "solved", False: "wrong"}[attempt.solved]
 
 

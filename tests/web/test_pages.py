@@ -144,9 +144,9 @@ def test_the_docs_list_every_route(browser, client):
 def test_the_viewer_filters_two_runs_side_by_side(browser, runs, tmp_path):
     with command(tmp_path, "view", *runs) as client, opened(browser, client.base_url) as page:
         expect(page.locator("#queries .outcome")).to_have_text(
-            ["answered", "no answer", *["solved"] * 2, *["failed"] * 2]
+            ["answered", "gave up", *["solved"] * 2, *["failed"] * 2]
         )
-        expect(page.locator(".explorer h2")).to_have_text(["A: tree answered", "B: chain no answer"])
+        expect(page.locator(".explorer h2")).to_have_text(["A: tree answered", "B: chain gave up"])
         assert [each.locator(".map-node").count() for each in page.locator(".explorer").all()] == [4, 2]
         assert_markup_stayed_text(page)
         page.locator("#queries button").first.press("ArrowDown")

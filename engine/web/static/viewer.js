@@ -77,7 +77,7 @@ async function pick(query, jump = false) {
 for (const [row, query] of queries.entries()) {
   Object.assign(query, { row, link: [query.subset, query.id].filter(Boolean).map((part) => encodeURIComponent(part.toWellFormed())).join("/") });
 }
-byId("names").textContent = runs.map((run) => [run.name, run.method && `(${run.method})`].filter(Boolean).join(" ")).join(" and ");
+byId("names").textContent = runs.map((run) => (run.method && run.method !== run.name ? `${run.name} (${run.method})` : run.name)).join(" and ");
 addFilter("Subset", (query) => query.subset, false);
 for (const column of runs.keys()) addFilter(`${letter(column)}Outcome`, (query) => query.outcomes[column]);
 if (runs.length > 1) addFilter("Between runs", ({ outcomes }) => (outcomes[0] === outcomes[1] ? "same" : "different"));
