@@ -66,6 +66,7 @@ def ray_head():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
         }
         flags = (
             f"--head --block --node-ip-address=127.0.0.1 --dashboard-host=127.0.0.1 --port={port} "
