@@ -15,7 +15,8 @@ from engine.models.text import TextRequest
 from tests.support.tiny import ARCHITECTURES, SMALL, plain_generate, plain_model, save_tiny, tokenizer
 
 SYSTEM = "System: You look up tides, depths and ferries for the ports of the north, one step at a time. " * 3
-RUNNERS = dict.fromkeys(("llama", "qwen3"), "FusedRunner") | dict.fromkeys(("gemma2", "bloom", "mamba"), "StockRunner")
+FUSED = ("llama", "qwen3", "granite", "granitemoehybrid")
+RUNNERS = dict.fromkeys(FUSED, "FusedRunner") | dict.fromkeys(("gemma2", "bloom", "mamba"), "StockRunner")
 
 
 @asynccontextmanager

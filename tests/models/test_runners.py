@@ -26,6 +26,8 @@ MODELS = {
     "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3": {"num_key_value_heads": 4, "head_dim": 64},
     "mistral": {"sliding_window": None},
+    "granite": {},
+    "granitemoehybrid": {},
 }
 
 

@@ -20,7 +20,17 @@ _LLAMA = {
 }
 # Sizes that fill whole vectors, as real models' do and the fused runner needs.
 FUSED_SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
+_GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.26, "attention_multiplier": 0.02, "logits_scaling": 4}
+_GRANITE_4 = {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 8,
+}
 ARCHITECTURES = {
+    "granite": _LLAMA | FUSED_SIZES | _GRANITE,
+    "granitemoehybrid": _LLAMA | FUSED_SIZES | _GRANITE | _GRANITE_4,
     "llama": _LLAMA | FUSED_SIZES,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | FUSED_SIZES,

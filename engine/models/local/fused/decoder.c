@@ -52,6 +52,7 @@ typedef struct {
     const char *panels;
     const float *scale, *bias; // Either may be null.
     long format, inputs, outputs;
+    double gain; // Multiplies the result. Folded into the weights, it would keep them from fitting 16 bits.
 } Matrix;
 
 typedef struct {
@@ -64,7 +65,7 @@ typedef struct {
     const float *norm;
     Matrix head;
     long depth, width, heads, shared_heads, head_size, cache_format;
-    double epsilon;
+    double epsilon, attention_scale;
 } Model;
 
 // `count` tokens of one sequence, from position `start`. They are the step's rows from `row` on.
@@ -194,6 +195,7 @@ static void linear(const Step *s, const Matrix *m, const float *x, long rows, fl
                     for (int half = 0; half < 2; half++) {
                         if (m->scale) out[r][half] *= ((const vec *)m->scale)[2 * p + half] * s->units[row + r];
                         if (m->bias) out[r][half] += ((const vec *)m->bias)[2 * p + half];
+                        out[r][half] *= (float)m->gain;
                     }
                     vec *to = (vec *)y + ((row + r) * panels + p) * (mode == GATE ? 1 : 2);
                     if (mode == GATE) to[0] = out[r][0] / (1.f + exponential(-out[r][0])) * out[r][1];
@@ -276,7 +278,7 @@ static void attend(const Model *m, const Step *s, long layer, const Span *span, 
     long length = span->start + span->count, chunks = (length + KEY_CHUNK - 1) / KEY_CHUNK;
     long pitch = PANEL * format, chunk_bytes = KEY_CHUNK * size * format, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     const char *keys = cached(m, span, layer, 0, shared), *values = cached(m, span, layer, 1, shared);
-    float queries[BLOCK_ROWS * MAX_HEAD], mixed[BLOCK_ROWS * MAX_HEAD], largest[BLOCK_ROWS], scale = 1 / sqrtf(size);
+    float queries[BLOCK_ROWS * MAX_HEAD], mixed[BLOCK_ROWS * MAX_HEAD], largest[BLOCK_ROWS], scale = m->attention_scale;
     vec totals[BLOCK_ROWS], scores[TILE_ROWS][KEY_CHUNK / LANES], out[TILE_ROWS][2];
     for (long r = 0; r < rows; r++) {
         const float *query = s->wide + (span->row + r / group) * m->layers[layer].qkv.outputs + (shared * group + r % group) * size;

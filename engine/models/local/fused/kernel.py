@@ -19,7 +19,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "panels scale bias"), *_fields(c_long, "format inputs outputs"))
+    _fields_ = (*_fields(c_void_p, "panels scale bias"), *_fields(c_long, "format inputs outputs"), ("gain", c_double))
 
 
 class Layer(ctypes.Structure):
@@ -35,7 +35,7 @@ class Model(ctypes.Structure):
         ("norm", c_void_p),
         ("head", Matrix),
         *_fields(c_long, "depth width heads shared_heads head_size cache_format"),
-        ("epsilon", c_double),
+        *_fields(c_double, "epsilon attention_scale"),
     )
 
 

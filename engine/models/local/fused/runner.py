@@ -12,7 +12,7 @@ from engine.models.local.fused.memory import Arena, huge_empty
 from engine.models.local.fused.panels import interleave, pack
 from engine.models.local.runner import Feed, flatten
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
 STEP_TOKENS = 288
 _MAX_HEAD = 256
 
@@ -48,17 +48,20 @@ class FusedRunner:
         config = model.config
         if config.model_type not in MODEL_TYPES or (model.device.type, model.dtype) != ("cpu", torch.float32):
             raise NotImplementedError(f"the CPU kernel runs only models of type {', '.join(MODEL_TYPES)}")
+        body = model.model
+        if getattr(config, "num_local_experts", 0) or body.rotary_emb is None:
+            raise NotImplementedError("the CPU kernel runs no model with experts, or without RoPE")
         self._kernel = kernel.load_kernel()
         self._lanes = self._kernel.lanes()
         self._int8 = int8
-        body = model.model
+        inner = getattr(config, "shared_intermediate_size", config.intermediate_size)
         size, heads, shared = body.layers[0].self_attn.head_dim, config.num_attention_heads, config.num_key_value_heads
         self._span_tokens = self._kernel.block_rows() // (heads // shared)
         if (
             config.hidden_act != "silu"
             or getattr(config, "mlp_bias", False)
             or (getattr(config, "sliding_window", None) or context) < context
-            or any(n % (2 * self._lanes) for n in (size, config.hidden_size, config.intermediate_size))
+            or any(n % (2 * self._lanes) for n in (size, config.hidden_size, inner))
             or size > _MAX_HEAD
             or not self._span_tokens
         ):
@@ -66,13 +69,15 @@ class FusedRunner:
 
         self._hold = Arena().hold
         self._embed, self._rotary = body.embed_tokens, body.rotary_emb
+        self._embedding_gain = getattr(config, "embedding_multiplier", 1)
+        self._residual_gain = getattr(config, "residual_multiplier", 1)
         self._vocabulary = len(model.lm_head.weight)
         self._shape = (len(body.layers), shared, size)
         self._dtype = torch.bfloat16 if int8 else torch.float32
         self._model = kernel.Model(
             layers=(kernel.Layer * len(body.layers))(*map(self._layer, body.layers)),
             norm=self._hold(body.norm.weight),
-            head=self._matrix(model.lm_head.weight),
+            head=self._matrix(model.lm_head.weight, gain=1 / getattr(config, "logits_scaling", 1)),
             depth=len(body.layers),
             width=config.hidden_size,
             heads=heads,
@@ -80,23 +85,24 @@ class FusedRunner:
             head_size=size,
             cache_format=self._dtype.itemsize,
             epsilon=config.rms_norm_eps,
+            attention_scale=body.layers[0].self_attn.scaling,
         )
         narrow = max(config.hidden_size, heads * size)
-        wide = max(config.intermediate_size, (heads + 2 * shared) * size, narrow)
+        wide = max(inner, (heads + 2 * shared) * size, narrow)
         # For each row of a step: `normed`, `wide`, `partial`, `levels` and `units` in the kernel's Step.
         self._scratch_widths = (narrow, wide, self._kernel.max_parts() * heads * (size + 2), wide // 2, 1)
         self._scratch = [torch.empty(0, width) for width in self._scratch_widths]
         self.bytes_per_token = 2 * len(body.layers) * shared * size * self._dtype.itemsize
         self.step_tokens = STEP_TOKENS
 
-    def _matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> kernel.Matrix:
+    def _matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gain: float = 1) -> kernel.Matrix:
         panels, scale = pack(weight, self._lanes, int8=self._int8)
         inputs = weight.shape[1]
         addresses = map(self._hold, (panels, scale, bias))
-        return kernel.Matrix(*addresses, panels.itemsize, inputs, panels.numel() // inputs)
+        return kernel.Matrix(*addresses, panels.itemsize, inputs, panels.numel() // inputs, gain)
 
     def _layer(self, layer: Any) -> kernel.Layer:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention, (gate, up, down) = layer.self_attn, _mlp_weights(layer)
         projections = attention.q_proj, attention.k_proj, attention.v_proj
         bias = None if attention.q_proj.bias is None else torch.cat([p.bias for p in projections])
         normed = hasattr(attention, "q_norm")
@@ -106,9 +112,9 @@ class FusedRunner:
             key_norm=self._hold(attention.k_norm.weight) if normed else None,
             mlp_norm=self._hold(layer.post_attention_layernorm.weight),
             qkv=self._matrix(torch.cat([p.weight for p in projections]), bias),
-            out=self._matrix(attention.o_proj.weight, attention.o_proj.bias),
-            gate_up=self._matrix(interleave(mlp.gate_proj.weight, mlp.up_proj.weight, self._lanes)),
-            down=self._matrix(mlp.down_proj.weight),
+            out=self._matrix(attention.o_proj.weight, attention.o_proj.bias, self._residual_gain),
+            gate_up=self._matrix(interleave(gate, up, self._lanes)),
+            down=self._matrix(down, gain=self._residual_gain),
         )
 
     def new_state(self, capacity: int) -> FusedState:
@@ -116,7 +122,7 @@ class FusedRunner:
 
     def forward(self, feeds: Sequence[Feed]) -> torch.Tensor:
         tokens, positions, wanted = flatten(feeds)
-        hidden = self._embed(torch.tensor(tokens))
+        hidden = self._embed(torch.tensor(tokens)) * self._embedding_gain
         cos, sin = (t.contiguous() for t in self._rotary(hidden, torch.tensor([positions])))
         if cos.shape[-1] != self._model.head_size:
             raise NotImplementedError("the CPU kernel rotates whole heads only")
@@ -150,3 +156,10 @@ class FusedRunner:
                 spans.append((state.cache.data_ptr(), state.capacity, state.length + offset, length, row + offset))
             row += count
         return np.array(spans, np.int64)
+
+
+def _mlp_weights(layer: Any) -> tuple[torch.Tensor, ...]:
+    """The gate, up and down matrices. Granite 4 keeps the first two as one."""
+    if mlp := getattr(layer, "shared_mlp", None):
+        return (*mlp.input_linear.weight.chunk(2), mlp.output_linear.weight)
+    return layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight, layer.mlp.down_proj.weight
