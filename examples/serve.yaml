@@ -11,9 +11,8 @@ applications:
     import_path: engine.distributed.application:build
     # The flags of `toolgrove serve`. Paths are read on the cluster.
     args:
-      model_path: HuggingFaceTB/SmolLM2-360M-Instruct
+      model_path: ibm-granite/granite-4.0-350m
       task: flaky
       method: DFS_woFilter_w2
-      max_new_tokens: 96
       max_replicas: 2
       max_agents: 2

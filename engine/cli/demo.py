@@ -9,7 +9,7 @@ from rich.table import Table
 
 from engine.api import infer
 from engine.cli.flags import add_command, add_settings, given_settings
-from engine.cli.output import answer_tree, label, print_summary
+from engine.cli.output import answer_tree, label, print_summary, solved_share
 from engine.core.terminal import note
 from engine.runs.settings import Settings, load_settings
 from engine.runs.summary import Run
@@ -43,14 +43,14 @@ def _show(result: Run, query_file: str) -> None:
     if whole:
         shown = max(whole, key=lambda record: (bool(record.solved), record.counts.tool_calls))
         console.print(answer_tree(result.answer(shown.query_id)), "")
-    solved = sum(bool(record.solved) for record in result.records)
-    table = Table("Task", "Calls", "Answer", "Expected", "Solved", caption=f"{solved} of {len(result.records)} solved")
+    caption = solved_share(result.summary) if result.summary["checked"] else None
+    table = Table("Task", "Calls", "Answer", "Expected", "Solved", caption=caption)
     for query, record in zip(read_queries(query_file), result.records, strict=False):
         table.add_row(
             label(query.query),
             str(record.counts.tool_calls),
             label(record.final_answer or f"({record.status})"),
             label(query.expected or ""),
-            label("yes", "green") if record.solved else label("no", "red"),
+            {True: label("yes", "green"), False: label("no", "red"), None: label("")}[record.solved],
         )
     console.print(table)

@@ -12,12 +12,15 @@ import yaml
 
 from engine.cli.flags import add_flag, add_settings, given_settings
 from engine.core.errors import InputError
+from engine.core.finish import without_finish
 from engine.core.literals import encodable
 from engine.core.model import Request
 from engine.core.terminal import note
+from engine.core.tools import FINISH
 from engine.formats.base import Format
+from engine.formats.reasoning import read_reply
 from engine.models.text import Prompter
-from engine.runs.assembly import build_format, build_tokenizer, settle_format
+from engine.runs.assembly import build_format, build_tokenizer, settle
 from engine.runs.plan import Plan, plan_tools
 from engine.runs.settings import FormatName, load_settings
 from engine.runs.tasks import resolve_tasks
@@ -47,6 +50,7 @@ def register(commands: Any) -> None:
     names = (
         "input_query_file",
         "format",
+        "protocol",
         "prompt_pack",
         "model_path",
         "today",
@@ -80,8 +84,7 @@ def _import(arguments: argparse.Namespace) -> int:
 
 def _load(arguments: argparse.Namespace) -> tuple[Plan, Format, list[str]]:
     settings = load_settings(given_settings(arguments), arguments.config)
-    plan = settle_format(replace(plan_tools(settings), format=arguments.name or settings.format))
-    plan = replace(plan, format="toolllama") if plan.format == "auto" else plan
+    plan = settle(replace(plan_tools(settings), format=arguments.name or settings.format))
     tokenizer = build_tokenizer(settings.model_path) if settings.model_path else None
     return plan, build_format(plan, tokenizer), tokenizer.special_tokens if tokenizer else []
 
@@ -99,7 +102,8 @@ def _render(arguments: argparse.Namespace) -> int:
             # Training text has the space that ToolBench's inference leaves out.
             plan = replace(plan, settings=plan.settings.model_copy(update={"compat": None}))
             format = build_format(plan, None) if plan.format == "toolllama" else format
-            reply = format.supervise(step.reply, request.messages[-1])
+            finishes = any(tool.name == FINISH for tool in request.tools)
+            reply = format.supervise(step.reply if finishes else without_finish(step.reply), request.messages[-1])
     elif arguments.with_reply or arguments.step != 1:
         raise InputError("--step and --with_reply need --answer_file")
     else:
@@ -117,7 +121,7 @@ def _first_request(plan: Plan, query_id: str | None) -> Request:
     if not chosen:
         raise InputError(f"{path}: no query has the id {query_id}")
     (task,) = resolve_tasks(chosen[:1], plan, path)
-    tools = (*(binding.spec for binding in task.bindings), plan.pack.finish_tool())
+    tools = plan.pack.offer([binding.spec for binding in task.bindings])
     return Request(plan.pack.opening(task.query, task.overview), tools)
 
 
@@ -127,12 +131,13 @@ def _parse(arguments: argparse.Namespace) -> int:
     if len(data) > MAX_REPLY_BYTES:
         raise InputError(f"stdin: the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
     try:
-        completion = format.parse(data.decode("utf-8-sig"))
+        completion = read_reply(format, data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"stdin: byte {error.start} is not UTF-8") from None
     if completion.problem:
         print(json.dumps({"calls": None, "reason": completion.problem}))
     else:
         calls = [{"name": call.name, "arguments": call.values()} for call in completion.message.calls]
-        print(json.dumps({"calls": calls, "text": completion.message.content}))
+        reasoning = {"reasoning": completion.message.reasoning} if completion.message.reasoning else {}
+        print(json.dumps({"calls": calls, "text": completion.message.content, **reasoning}))
     return 0

@@ -14,6 +14,10 @@ from engine.core.terminal import note, printable
 from engine.runs.summary import Run
 
 _MAX_LABEL = 160
+_TRUNCATED = (
+    "The server truncated {} prompts: its token count stopped growing while the conversation grew. "
+    "Raise its context, and run again with --overwrite"
+)
 
 
 def label(text: str, style: str = "") -> Text:
@@ -32,13 +36,32 @@ def while_read() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def setup_line(format: str | None, protocol: str, runner: str | None = None) -> str:
+    parts = [f"{format} format" if format else "", "its own protocol" if protocol == "own" else "the Finish protocol"]
+    return "Model: " + ", ".join(filter(None, [*parts, runner and f"{runner} runner"]))
+
+
+def solved_share(summary: dict[str, Any]) -> str:
+    """Only a query that expects something can be solved or not."""
+    solved, checked = summary["solved"], summary["checked"]
+    return f"{solved} of {checked} solved" + (" (the others expect nothing)" if checked < summary["queries"] else "")
+
+
 def print_summary(run: Run, *, as_json: bool) -> None:
     """For people on stderr, and with `as_json` for programs on stdout."""
     s = run.summary
     outcomes = [f"{s[name]} {name}" for name in ("answered", "unanswered", "failed", "missing") if s[name]]
-    outcomes += [f"{s['solved']} solved"] if s["solved"] is not None else []
+    outcomes += [solved_share(s)] if s["checked"] else []
     outcomes += [f"{s['resumed']} from an earlier run"] if s["resumed"] else []
-    faults = ("invented_calls", "invalid_calls", "cut_replies", "tool_errors", "trimmed_prompts", "overflows")
+    faults: tuple[str, ...] = (
+        "invented_calls",
+        "invalid_calls",
+        "cut_replies",
+        "tool_errors",
+        "trimmed_prompts",
+        "overflows",
+    )
+    faults += ("repaired_replies", "loops")
     noted = [f"{s['malformed']} malformed", *(f"{s[n]} {n.replace('_', ' ')}" for n in faults if s[n])]
     noted += [f"{s['irreversible_calls']} irreversible"] if s["irreversible_calls"] else []
     noted += [f"{s['simulated_replies']} simulated replies"] if s["simulated_replies"] else []
@@ -49,10 +72,12 @@ def print_summary(run: Run, *, as_json: bool) -> None:
     ]
     lines = [
         f"{s['queries']} queries in {s['seconds']:.0f} s: {', '.join(outcomes)}",
+        setup_line(s["format"], s["protocol"], s["runner"]),
         *([f"Scores: {', '.join(scores)}"] if scores else []),
         f"{s['model_calls']} model calls, {s['tool_calls']} tool calls: {', '.join(noted)}",
         f"{s['prompt_tokens']:,} prompt tokens ({s['cached_share']:.0%} from cache), "
         f"{s['completion_tokens']:,} generated",
+        *([_TRUNCATED.format(s["truncated_prompts"])] if s["truncated_prompts"] else []),
         *(f"{count} failed: {cause}" for cause, count in s["errors"].items()),
         f"Results: {run.folder}" + ("" if run.ok else " (the same command retries the rest)"),
     ]

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.cli.flags import add_command, add_field, add_settings, given_settings
 from engine.cli.listening import serve_here, wait_at
+from engine.cli.output import setup_line
 from engine.runs.settings import Settings, load_settings
 from engine.web.options import BATCH_SETTINGS, Address, ServeOptions
 
@@ -28,14 +29,15 @@ def run(arguments: argparse.Namespace) -> int:
     from engine.web.plan import plan_service
 
     planned, corpus = plan_service(settings, options)
+    about = setup_line(planned.plan.format, planned.plan.pack.protocol)
     with suppress(KeyboardInterrupt):
         if settings.local:
             from engine.web.app import local_app
 
-            serve_here(options.host, options.port, lambda: local_app(planned, corpus))
+            serve_here(options.host, options.port, lambda: local_app(planned, corpus), about=about)
         else:
             from engine.distributed.application import served
 
             with served(planned, corpus) as url:
-                wait_at(url)
+                wait_at(url, about)
     return 0

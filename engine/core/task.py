@@ -1,7 +1,7 @@
 """One query, with everything that it refers to resolved."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from engine.core.tools import ToolSpec
@@ -22,9 +22,10 @@ class Binding:
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """`overview` is the list of tools for the system text. `expected` is an exact answer, if known.
+    """`overview` is the list of tools for the system text.
 
-    `case` is the suite's case, for a task that comes from one.
+    The answer must state `expected`, if that is known, and with `exact` be nothing else. `case` is the suite's case,
+    for a task that comes from one. A run's identity rests on a task's repr.
     """
 
     id: str
@@ -33,6 +34,7 @@ class Task:
     overview: str = ""
     expected: str | None = None
     case: Any = None
+    exact: bool = field(default=False, repr=False)
 
 
 def derive_seed(*parts: object) -> int:

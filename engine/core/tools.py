@@ -1,7 +1,9 @@
 """What a tool looks like to a model, and what a call gives back."""
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any, Protocol
@@ -11,6 +13,11 @@ from engine.core.errors import Outage
 FINISH = "Finish"
 GIVE_ANSWER = "give_answer"
 GIVE_UP = "give_up_and_restart"
+#: In a model's own protocol, this tool stands in for giving up through Finish.
+GIVE_UP_TOOL = "give_up"
+
+_ENVELOPE = re.compile(r'\{"error": (?P<fine>"", "response": )?')
+_STRING_START = re.compile(r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
 
 
 class Code(IntEnum):
@@ -84,6 +91,29 @@ class Observation:
     @classmethod
     def failure(cls, error: str, code: Code) -> "Observation":
         return cls(json.dumps({"error": error, "response": ""}, ensure_ascii=False), code)
+
+
+def clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def unwrapped(text: str) -> str:
+    """An observation's text as most models are trained to get it: the result itself, or the error.
+
+    The text may have been `clipped`, and then so is what comes back.
+    """
+    found = _ENVELOPE.match(text)
+    if not found:
+        return text
+    with suppress(ValueError, KeyError, RecursionError):
+        fields = json.loads(text)
+        error, response = fields["error"], fields["response"]
+        shown = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False)
+        return f"Error: {error}\n{shown}".rstrip() if error else shown
+    rest = text[found.end() :]
+    if string := _STRING_START.match(rest.removesuffix("...")):
+        rest = json.loads(string[0] + '"', strict=False) + "..."
+    return rest if found["fine"] else f"Error: {rest}"
 
 
 @dataclass(frozen=True, slots=True)

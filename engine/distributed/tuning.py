@@ -23,6 +23,8 @@ def tune(
     """
     loaded = load_sweep(sweep)
     store = SweepStore(os.fspath(output_dir))
+    if store.implies_finish() and not overwrite:
+        loaded = loaded.model_copy(update={"infer": {"protocol": "finish"} | loaded.infer})
     judge = plan_judge(loaded.judge_settings(store.place(TUNE_REPORT)))
     work, order = read_splits(loaded, judged=judge is not None)
     identity = {

@@ -24,6 +24,7 @@ TOOLEVAL = "tooleval_"
 _TOOLEVAL_MODEL = "gpt-3.5-turbo-16k"
 _MAX_TOKENS = 1000
 _MAX_CHOICE_TOKENS = 16
+_MAX_REASONING_TOKENS = 4096
 _MAX_REASON = 2000
 _LIMITS = (None, 16_000, 4000, 1000)
 
@@ -92,9 +93,7 @@ def build_judge(plan: JudgePlan, served: Model | None = None) -> Judge:
     assert plan.model
     if not plan.model.remote:
         return ModelJudge(served or build_model(plan.model), plan.temperature, by_call=False)
-    from engine.evaluation.forcing import forcing_chat
-
-    return ModelJudge(forcing_chat(plan.model), plan.temperature, by_call=True, secrets=plan.model.secrets())
+    return ModelJudge(build_model(plan.model), plan.temperature, by_call=True, secrets=plan.model.secrets())
 
 
 def _load(function: Reference | Callable[..., Any]) -> Callable[..., Any]:
@@ -154,6 +153,8 @@ class ModelJudge:
             max_tokens=_MAX_TOKENS if self._by_call else _MAX_CHOICE_TOKENS,
             seed=seed,
             session=str(seed),
+            calls="only",
+            reasoning_tokens=_MAX_REASONING_TOKENS,
         )
 
     def _clean(self, text: str) -> str:

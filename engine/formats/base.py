@@ -6,10 +6,14 @@ from typing import Any, Protocol
 
 from engine.core.messages import Message
 from engine.core.model import Completion, Request
+from engine.core.tools import ToolSpec
 
 
 class Format(Protocol):
-    """One object writes the prompt, reads the reply and writes the reply to train on, so they cannot drift."""
+    """One object writes the prompt, reads the reply and writes the reply to train on, so they cannot drift.
+
+    `parse` and `lead` get a reply without its reasoning; `read_reply` takes that off first.
+    """
 
     #: Texts that end a reply.
     stop: tuple[str, ...]
@@ -22,10 +26,16 @@ class Format(Protocol):
         """The text that follows the prompt, whose last message is `previous`, less the end token."""
         ...
 
-    def parse(self, text: str) -> Completion: ...
+    def parse(self, text: str, tools: Sequence[ToolSpec] = ()) -> Completion:
+        """The `tools` give types to arguments that are written without any."""
+        ...
 
-    def grammar(self, request: Request) -> str:
-        """An llguidance Lark grammar of the replies that call the request's tools correctly."""
+    def lead(self, text: str) -> str:
+        """The start of a reply that can stay when its calls are written again."""
+        ...
+
+    def grammar(self, request: Request, lead: str = "") -> str | None:
+        """An llguidance Lark grammar of the valid calls that can follow `lead`, or None if the format has none."""
         ...
 
 
@@ -33,15 +43,24 @@ class ChatTemplate(Protocol):
     """A tokenizer's chat template and its added tokens."""
 
     @property
-    def added_tokens(self) -> Mapping[str, int]: ...
+    def source(self) -> str: ...
 
     @property
-    def special_tokens(self) -> Sequence[str]: ...
+    def added_tokens(self) -> Mapping[str, int]: ...
 
     def apply(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None, *, cue: bool = True
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        cue: bool = True,
+        **switches: Any,
     ) -> str:
         """Render a conversation. `cue` appends the opening of an assistant turn. Raises ValueError."""
+        ...
+
+    def read(self, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        """A reply as a message, by the response template that the model ships. Raises ValueError."""
         ...
 
 

@@ -38,36 +38,23 @@ def read_call(value: Any) -> Call:
     return Call(name.strip(), dump(arguments))
 
 
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Split a leading `<think>` block from the rest. What is drafted inside it is not a call."""
-    before, closed, after = text.partition("</think>")
-    if before.lstrip().startswith("<think>"):
-        return before + closed, after
-    return "", text
+def unfenced(text: str) -> str:
+    """A reply without the code fence that is around all of it."""
+    fence = _FENCE.match(text := text.strip())
+    return text[fence.end() :].removesuffix("```").strip() if fence else text
 
 
-def parse_json_calls(text: str, lead: str = "") -> Completion:
-    """Read a reply that is one call, a list of calls, or `{thought, tool_calls}`. Anything else is prose.
-
-    `lead` is a marker that some templates put before the calls.
-    """
-    reasoning, body = split_reasoning(text)
-    if reasoning and not reasoning.endswith("</think>"):
-        return malformed(text, "the reasoning block is not closed")
-    body = body.strip()
-    marked = bool(lead) and body.startswith(lead)
-    body = body.removeprefix(lead).strip()
-    if fence := _FENCE.match(body):
-        body = body[fence.end() :].removesuffix("```").strip()
-    if not marked and not _OPENS_CALLS.match(body):
+def parse_json_calls(text: str) -> Completion:
+    """Read a reply that is one call, a list of calls, or `{thought, tool_calls}`. Anything else is prose."""
+    body = unfenced(text)
+    if not _OPENS_CALLS.match(body):
         if '"tool_calls"' in body:
             return malformed(text, "the reply must be the JSON alone")
         return Completion(Message("assistant", text.strip()))
     try:
-        value = read_literal(body)
-        thought = reasoning.strip()
+        value, thought = read_literal(body), ""
         if isinstance(value, dict) and ("tool_calls" in value or "thought" in value):
-            thought = str(value.get("thought") or thought)
+            thought = str(value.get("thought") or "")
             value = value.get("tool_calls") or []
         calls = [read_call(item) for item in (value if isinstance(value, list) else [value])]
     except ValueError as error:

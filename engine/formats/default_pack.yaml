@@ -1,5 +1,6 @@
 # The default wording. A user's pack overrides any of these keys; docs/formats.md lists the slots.
 version: 1
+protocol: auto
 
 system: |
   You solve the user's task by calling functions, one step at a time.
@@ -12,6 +13,7 @@ function: Part of the tool "${tool}".
 function_detail: " ${description}"
 finish: End this attempt, with the final answer or by giving up. The user sees only the final answer.
 final_answer: The whole answer for the user. Needed when return_type is give_answer.
+give_up: Abandon this attempt. Call it only after the other tools have failed and the task cannot be done.
 
 retry: |-
   Earlier attempts from this point failed. They began with these calls:
@@ -20,6 +22,7 @@ retry: |-
 retry_observation: |
   The last result before this point was: ${observation}
 malformed: "Your reply could not be read: ${problem}. Reply again, with a call in the required format."
+carry_on: Go on.
 trimmed: (${count} earlier steps are left out to fit the context.)
 
 rank_system: You compare two attempts at a task that is solved by calling functions.
@@ -53,6 +56,14 @@ hermes_system: |-
   <tool_call>
   {"name": "function_name", "arguments": {"parameter": "value"}}
   </tool_call>
+
+native_tools: |-
+  You can call these functions:
+  <tools>
+  ${functions}
+  </tools>
+  Write each call in this form:
+  ${call}
 
 xlam_format: |-
   Reply with one JSON object and nothing else:

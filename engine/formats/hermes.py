@@ -1,18 +1,15 @@
 """Hermes: ChatML turns, tools within `<tools>`, and one JSON call within each `<tool_call>`."""
 
-import re
+from collections.abc import Sequence
 from itertools import groupby
 
-from engine.core.literals import dump, literal_end, read_literal
-from engine.core.messages import Message, assistant
+from engine.core.messages import Message
 from engine.core.model import Completion, Request
-from engine.formats import grammar
-from engine.formats.base import FormatOptions, malformed
-from engine.formats.calls import call_object, read_call, split_reasoning
+from engine.core.tools import ToolSpec
+from engine.formats.base import FormatOptions
+from engine.formats.dialects import HERMES, parse_calls
+from engine.formats.grammar import Rules
 from engine.formats.pack import Pack, fill
-
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_SPACE = re.compile(r"\s*")
 
 
 class Hermes:
@@ -28,6 +25,7 @@ class Hermes:
             system = turns.pop(0).content or "" if turns[0].role == "system" else ""
             functions = repr([tool.wrapped() for tool in request.tools])
             text = fill(self._pack.hermes_system, system=system.rstrip("\n"), functions=functions)
+            text = text if system else text.lstrip("\n")
             if self._options.today:
                 text = fill(self._pack.hermes_date, today=self._options.today) + text
             turns.insert(0, Message("system", text))
@@ -43,57 +41,14 @@ class Hermes:
         return self.supervise(message)
 
     def supervise(self, reply: Message, previous: Message | None = None) -> str:
-        calls = [f"{OPEN}\n{dump(call_object(call))}\n{CLOSE}" for call in reply.calls]
-        return "\n".join([reply.content, *calls] if reply.content else calls)
+        return "\n".join(filter(None, (reply.content, HERMES.write(reply.calls))))
 
-    def parse(self, text: str) -> Completion:
-        return parse_tagged_calls(text)
+    def parse(self, text: str, tools: Sequence[ToolSpec] = ()) -> Completion:
+        return parse_calls(text, tools, HERMES)
 
-    def grammar(self, request: Request) -> str:
-        return tagged_grammar(request, self._options)
+    def lead(self, text: str) -> str:
+        return HERMES.lead(text)
 
-
-def parse_tagged_calls(text: str) -> Completion:
-    reasoning, body = split_reasoning(text)
-    if reasoning and not reasoning.endswith("</think>"):
-        return malformed(text, "the reasoning block is not closed")
-    prose, calls, position = [reasoning], [], 0
-    try:
-        while (opened := body.find(OPEN, position)) >= 0:
-            prose.append(body[position:opened])
-            start = _skip_space(body, opened + len(OPEN))
-            end = literal_end(body, start)
-            calls.append(read_call(read_literal(body[start:end])))
-            position = _skip_space(body, end)
-            if position < len(body) and not body.startswith(CLOSE, position):
-                raise ValueError(f"{CLOSE} must follow the call")
-            position += len(CLOSE)
-    except ValueError as error:
-        return malformed(text, error)
-    prose.append(body[position:])
-    if any(CLOSE in part for part in prose[1:]):
-        return malformed(text, f"{CLOSE} has no {OPEN} before it")
-    content = "\n".join(part.strip() for part in prose if part.strip())
-    return Completion(assistant(content or None, *calls))
-
-
-def tagged_grammar(request: Request, options: FormatOptions, key: str = "arguments") -> str:
-    def marker(text: str) -> str:
-        return grammar.marker(text, options.template)
-
-    thinks = options.template and "<think>" in options.template.added_tokens
-    reasoning = rf'({marker("<think>")} thought? {marker("</think>")} "\n\n")?' if thinks else ""
-    more = grammar.more_calls("\n", "tagged", options.max_calls)
-    return "\n".join(
-        [
-            f"start: {reasoning} thought? tagged {more}",
-            grammar.free_text("thought", "[^<]+", request),
-            rf'tagged: {marker(OPEN)} "\n" call "\n" {marker(CLOSE)}',
-            *grammar.call_rules(request.tools, key),
-        ]
-    )
-
-
-def _skip_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
+    def grammar(self, request: Request, lead: str = "") -> str:
+        rules = Rules(self._options.template)
+        return rules.grammar(rf"/\n{{1,2}}/? {HERMES.rule(rules, request.tools, self._options.max_calls)}")

@@ -1,97 +1,75 @@
-"""The model's own chat template. How it writes a call is learned by rendering one."""
+"""The model's own chat template."""
 
-import os
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.core.errors import InputError
-from engine.core.messages import Call, Message, assistant
+from engine.core.literals import dump
+from engine.core.messages import Call, Message
 from engine.core.model import Completion, Request
 from engine.core.tools import ToolSpec
-from engine.formats import grammar, hermes
-from engine.formats.base import ChatTemplate, FormatOptions
-from engine.formats.calls import call_object, parse_json_calls
-from engine.formats.pack import Pack
+from engine.formats.base import FormatOptions
+from engine.formats.dialects import parse_calls
+from engine.formats.grammar import Rules
+from engine.formats.pack import Pack, fill
+from engine.formats.probing import NoTools, learn, written
+from engine.formats.reasoning import THINK, after_block, left_open, markers_of, split_reasoning
+from engine.formats.turns import alternating, one_call_each, with_system, without_system
 
-_PROBE_TOOL = ToolSpec(
-    "probe_tool", "A probe.", {"type": "object", "properties": {"key": {"type": "string", "description": ""}}}
-)
-_PROBE_CALL = Call(_PROBE_TOOL.name, '{"key": "value"}', "call00001")
-_QUESTION = {"role": "user", "content": "Hello."}
-_JSON_CALL = re.compile(r'(\[\s*)?\{\s*"name":\s*"probe_tool",\s*"(arguments|parameters)"')
-
-
-@dataclass(frozen=True, slots=True)
-class _Dialect:
-    tagged: bool
-    lead: str
-    listed: bool
-    key: str
+_EXAMPLE = Call("function_name", '{"parameter": "value"}')
 
 
 class Native:
-    stop: tuple[str, ...] = ()
+    """Raises `NoTools` or `InputError` for a template that cannot serve."""
 
     def __init__(self, pack: Pack, options: FormatOptions) -> None:
         if options.template is None:
-            raise InputError("the native format needs a model with a chat template; give --model_path")
+            raise NoTools("the native format needs a model with a chat template; give --model_path")
+        self._pack = pack
         self._template = options.template
-        self._options = options
-        self._dialect = _learn_dialect(options.template)
+        self._max_calls = options.max_calls
+        self._markers = markers_of(options.template.source) or THINK
+        self.habits = learn(options.template)
+        self.stop = self.habits.stop
 
     def render(self, request: Request) -> str:
+        """The conversation goes to the template as it is, but for what the template would refuse or lose."""
+        habits, turns = self.habits, request.turns()
         tools = [tool.wrapped() for tool in request.tools] or None
-        return self._template.apply([_turn(message) for message in request.turns()], tools)
+        if tools and not habits.lists_tools:
+            functions, call = "\n".join(map(dump, tools)), habits.dialect.write([_EXAMPLE])
+            turns = with_system(turns, fill(self._pack.native_tools, functions=functions, call=call))
+        if not habits.parallel:
+            turns = one_call_each(turns)
+        if not habits.keeps_system:
+            turns = without_system(turns)
+        switches = self._markers.switches(request.reasoning)
+        try:
+            prompt = self._template.apply(list(map(habits.turn, turns)), tools, **switches)
+        except ValueError:
+            try:
+                prompt = self._template.apply(list(map(habits.turn, alternating(turns))), tools, **switches)
+            except ValueError as error:
+                raise InputError(str(error)) from None
+        if request.reasoning is False and left_open(prompt):
+            prompt += self._markers.close
+        return prompt + habits.answer_cue if request.choices else prompt
 
     def supervise(self, reply: Message, previous: Message | None = None) -> str:
-        return _reply_text(self._template, reply)
+        begun, text = written(self._template, self.habits, reply)
+        if text.startswith(begun) and split_reasoning(text)[1] is not None:
+            return text.removeprefix(begun)
+        # This template writes a past turn otherwise than it cues a new one.
+        rest = after_block(written(self._template, self.habits, replace(reply, reasoning=None))[1])
+        return f"{reply.reasoning or ''}{self._markers.close}{rest}" if left_open(begun) else rest
 
-    def parse(self, text: str) -> Completion:
-        if self._dialect.tagged:
-            return hermes.parse_tagged_calls(text)
-        return parse_json_calls(text, self._dialect.lead.strip())
+    def parse(self, text: str, tools: Sequence[ToolSpec] = ()) -> Completion:
+        return parse_calls(text, tools, self.habits.dialect)
 
-    def grammar(self, request: Request) -> str:
-        dialect = self._dialect
-        if dialect.tagged:
-            return hermes.tagged_grammar(request, self._options, dialect.key)
-        lead = f'{grammar.marker(dialect.lead.strip(), self._template)} " "?' if dialect.lead.strip() else ""
-        more = grammar.more_calls(", ", "call", self._options.max_calls)
-        calls = f'"[" call {more} "]"' if dialect.listed else "call"
-        return "\n".join([f"start: {lead} {calls}", *grammar.call_rules(request.tools, dialect.key)])
+    def lead(self, text: str) -> str:
+        return self.habits.dialect.lead(text)
 
-
-def _turn(message: Message) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": message.content or ""}
-    if message.calls:
-        turn["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": call_object(call)} for call in message.calls
-        ]
-    if message.answers:
-        turn |= {"name": message.answers.name, "tool_call_id": message.answers.id}
-    return turn
-
-
-def _reply_text(template: ChatTemplate, reply: Message) -> str:
-    tools = [_PROBE_TOOL.wrapped()]
-    prompt = template.apply([_QUESTION], tools)
-    whole = template.apply([_QUESTION, _turn(reply)], tools, cue=False)
-    text = whole[len(os.path.commonprefix([prompt, whole])) :].rstrip()
-    return next((text.removesuffix(end) for end in template.special_tokens if text.endswith(end)), text)
-
-
-def _learn_dialect(template: ChatTemplate) -> _Dialect:
-    advice = "choose --format toolllama, hermes or xlam"
-    try:
-        offered = template.apply([_QUESTION], [_PROBE_TOOL.wrapped()])
-        written = _reply_text(template, assistant(None, _PROBE_CALL))
-    except ValueError as error:
-        raise InputError(f"the chat template does not take tools ({error}); {advice}") from None
-    if _PROBE_TOOL.name not in offered:
-        raise InputError(f"the chat template ignores tools; {advice}")
-    call = _JSON_CALL.search(written)
-    if not call:
-        raise InputError(f"the chat template does not write calls as JSON; {advice}, or use chatgpt_function")
-    lead = written[: call.start()]
-    return _Dialect(hermes.OPEN in lead, lead, bool(call.group(1)), call.group(2))
+    def grammar(self, request: Request, lead: str = "") -> str | None:
+        rules = Rules(self._template)
+        calls = self.habits.dialect.rule(rules, request.tools, self._max_calls)
+        return calls and rules.grammar(rf"/\n{{1,2}}/? {calls}")

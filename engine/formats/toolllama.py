@@ -1,10 +1,12 @@
 """ToolLLaMA: `Role: text` turns, and replies of Thought, Action and Action Input lines."""
 
 import re
+from collections.abc import Sequence
 
 from engine.core.literals import literal_end
 from engine.core.messages import Call, Message, assistant
 from engine.core.model import Completion, Request
+from engine.core.tools import ToolSpec
 from engine.formats import grammar
 from engine.formats.base import FormatOptions, malformed
 from engine.formats.pack import Pack
@@ -53,10 +55,9 @@ class ToolLlama:
         thought = "Thought: " + (reply.content or "").removeprefix("Thought: ")
         return f"{thought}\n{_actions(reply)}" if reply.calls else thought
 
-    def parse(self, text: str) -> Completion:
+    def parse(self, text: str, tools: Sequence[ToolSpec] = ()) -> Completion:
         """Only the first call counts: what follows it rests on a result that the model made up."""
-        given = _INPUT.search(text)
-        actions = list(_ACTION.finditer(text, 0, given.start() if given else len(text)))
+        given, actions = _lines(text)
         if not given and not actions:
             return Completion(Message("assistant", text.strip().removeprefix("Thought:").strip()))
         if not actions or not actions[-1].group(1).strip():
@@ -75,17 +76,27 @@ class ToolLlama:
             return Completion(assistant(thought, broken), problem=str(error))
         return Completion(assistant(thought, call))
 
-    def grammar(self, request: Request) -> str:
-        indented = self._pack.toolllama_indented
-        tools = list(enumerate(request.tools))
-        actions = [grammar.quote(tool.name + "\nAction Input: ") + f" arguments_{i}" for i, tool in tools]
-        return "\n".join(
-            [
-                rf'start: "Thought:" thought "\nAction: " ({" | ".join(actions)})',
-                grammar.free_text("thought", r"[^\n]*", request),
-                *(f"arguments_{i}: {grammar.arguments(tool, indented=indented)}" for i, tool in tools),
-            ]
+    def lead(self, text: str) -> str:
+        given, actions = _lines(text)
+        end = actions[-1].start() if actions else given.start() if given else len(text)
+        return text[:end].rstrip()
+
+    def grammar(self, request: Request, lead: str = "") -> str:
+        rules, indented = grammar.Rules(None), self._pack.toolllama_indented
+        calls = [
+            grammar.quote(tool.name + "\nAction Input: ") + " " + rules.json_arguments(tool, indented=indented)
+            for tool in request.tools
+        ]
+        thought = "" if lead else '"Thought:" thought'
+        return rules.grammar(
+            rf'{thought} "\nAction: " {grammar.either(calls)}', grammar.free_text("thought", r"[^\n]*", request)
         )
+
+
+def _lines(text: str) -> tuple[re.Match[str] | None, list[re.Match[str]]]:
+    """The first `Action Input:`, and each `Action:` before it."""
+    given = _INPUT.search(text)
+    return given, list(_ACTION.finditer(text, 0, given.start() if given else len(text)))
 
 
 def _is_thought(message: Message | None) -> bool:

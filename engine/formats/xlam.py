@@ -10,7 +10,9 @@ from engine.core.tools import ToolSpec
 from engine.formats import grammar
 from engine.formats.base import FormatOptions
 from engine.formats.calls import call_object, parse_json_calls
+from engine.formats.dialects import parse_calls
 from engine.formats.pack import Pack
+from engine.formats.reasoning import THINK
 
 
 class Xlam:
@@ -24,7 +26,8 @@ class Xlam:
         """The message inside the model's chat template, or bare if there is no template."""
         text = self._message(request)
         template = self._options.template
-        return template.apply([{"role": "user", "content": text}]) if template else text
+        switches = THINK.switches(request.reasoning)
+        return template.apply([{"role": "user", "content": text}], **switches) if template else text
 
     def _message(self, request: Request) -> str:
         if not request.tools:
@@ -32,7 +35,7 @@ class Xlam:
         system = "\n".join(m.content or "" for m in request.messages if m.role == "system")
         query, *rest = (message for message in request.messages if message.role != "system")
         blocks = [
-            ("TASK INSTRUCTION", system.rstrip("\n")),
+            *([("TASK INSTRUCTION", system.rstrip("\n"))] if system or not self._pack.own else []),
             ("AVAILABLE TOOLS", dump([_tool(tool) for tool in request.tools])),
             ("FORMAT INSTRUCTION", self._pack.xlam_format),
             *(("EXAMPLE", self._example(example)) for example in request.examples),
@@ -52,17 +55,20 @@ class Xlam:
     def supervise(self, reply: Message, previous: Message | None = None) -> str:
         return dump({"thought": reply.content or "", "tool_calls": [call_object(c) for c in reply.calls]})
 
-    def parse(self, text: str) -> Completion:
-        return parse_json_calls(text)
+    def parse(self, text: str, tools: Sequence[ToolSpec] = ()) -> Completion:
+        completion = parse_json_calls(text)
+        prose = completion.message.content == text.strip() and not completion.problem
+        return parse_calls(text, tools) if prose else completion
 
-    def grammar(self, request: Request) -> str:
-        more = grammar.more_calls(", ", "call", self._options.max_calls)
-        return "\n".join(
-            [
-                rf'start: "{{\"" ("thought\": \"" thought "\", \"")? "tool_calls\": [" call {more} "]}}"',
-                grammar.free_text("thought", r'[^"\\\x00-\x1f]*', request),
-                *grammar.call_rules(request.tools),
-            ]
+    def lead(self, text: str) -> str:
+        return ""
+
+    def grammar(self, request: Request, lead: str = "") -> str:
+        rules = grammar.Rules(self._options.template)
+        calls = grammar.repeated(rules.json_call(request.tools), '", "', self._options.max_calls)
+        return rules.grammar(
+            rf'"{{\"" ("thought\": \"" thought "\", \"")? "tool_calls\": [" {calls} "]}}"',
+            grammar.free_text("thought", r'[^"\\\x00-\x1f]*', request),
         )
 
 

@@ -6,22 +6,37 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from engine.core.literals import encodable
-from engine.core.messages import Message
+from engine.core.messages import Call, Message
 from engine.core.model import Completion, Request, Usage, close
+from engine.core.validation import flaw
 from engine.formats.base import Format
 from engine.formats.grammar import choice_grammar
+from engine.formats.reasoning import Markers, left_open, read_reply, split_reasoning
 
-DEFAULT_TEMPERATURE = 0.5
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Reasoning:
+    """Reasoning may take so many `tokens` beside the reply's, and is then closed. The prompt may have `begun` it."""
+
+    markers: Markers
+    tokens: int
+    begun: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TextRequest:
+    """`temperature` and `retry` are as in `Request`. The reply begins with `lead`, and the `grammar` holds after it."""
+
     prompt: str
     max_tokens: int
-    temperature: float = 0.0
+    temperature: float | None = 0.0
+    retry: bool = False
     stop: tuple[str, ...] = ()
     grammar: str | None = None
+    lead: str = ""
+    reasoning: Reasoning | None = None
     seed: int = 0
     session: str = ""
 
@@ -31,6 +46,7 @@ class Text:
     text: str
     usage: Usage
     cut: bool = False
+    runner: str | None = None
 
 
 class TextBackend(Protocol):
@@ -38,41 +54,83 @@ class TextBackend(Protocol):
 
 
 class TextModel:
+    """The model first replies freely, so a grammar never changes a reply that is valid without it.
+
+    With `constrain`, a reply whose calls are not valid keeps its reasoning and its prose, and the calls are written
+    again under the grammar. `markers` are those of a model that reasons.
+    """
+
     def __init__(
-        self, backend: TextBackend, format: Format, *, constrain: bool, special_tokens: Iterable[str] = ()
+        self,
+        backend: TextBackend,
+        format: Format,
+        *,
+        constrain: bool,
+        special_tokens: Iterable[str] = (),
+        markers: Markers | None = None,
     ) -> None:
         self._backend = backend
         self._format = format
         self._constrain = constrain
+        self._markers = markers
         self._prompter = Prompter(format, special_tokens)
 
     async def complete(self, request: Request) -> Completion:
-        generated = await self._backend.generate(
-            TextRequest(
-                prompt=self._prompter.prompt(request),
-                max_tokens=request.max_tokens,
-                temperature=DEFAULT_TEMPERATURE if request.temperature is None else request.temperature,
-                stop=self._format.stop,
-                grammar=self._grammar(request),
-                seed=request.seed,
-                session=request.session,
-            )
+        grammar = self._whole_grammar(request)
+        request = replace(request, reasoning=False) if grammar else request
+        prompt = self._prompter.prompt(request)
+        opened = left_open(prompt)
+        asked = TextRequest(
+            prompt=prompt,
+            max_tokens=request.max_tokens,
+            temperature=request.temperature,
+            retry=request.retry,
+            stop=self._format.stop,
+            grammar=grammar,
+            reasoning=None if grammar else self._reasoning(request, begun=bool(opened)),
+            seed=request.seed,
+            session=request.session,
         )
-        if request.tools:
-            completion = self._format.parse(generated.text)
-        else:
-            completion = Completion(Message("assistant", generated.text.strip()))
-        return replace(completion, usage=generated.usage, cut=generated.cut)
+        generated = await self._backend.generate(asked)
+        text = generated.text if grammar else opened + generated.text
+        completion = self._read(request, text, generated)
+        rest = split_reasoning(text)[1]
+        if grammar or rest is None or not (self._constrain and request.tools and _is_flawed(completion, request)):
+            return completion
 
-    def _grammar(self, request: Request) -> str | None:
-        if not self._constrain:
-            return None
-        if request.tools:
+        lead = self._format.lead(rest)
+        if not (grammar := self._format.grammar(request, lead)):
+            return completion
+        reasoned = text[: len(text) - len(rest)]
+        again = replace(asked, prompt=prompt + reasoned[len(opened) :], grammar=grammar, lead=lead, reasoning=None)
+        repair = await self._backend.generate(again)
+        spent = repair.usage.prompt + repair.usage.completion - generated.usage.prompt
+        repair = replace(repair, usage=replace(generated.usage, completion=spent))
+        return replace(self._read(request, reasoned + repair.text, repair), repaired=True)
+
+    def _whole_grammar(self, request: Request) -> str | None:
+        """The grammar of a reply that has room for nothing else."""
+        if self._constrain and request.tools and request.calls == "only":
             return self._format.grammar(request)
-        return choice_grammar(request.choices) if request.choices else None
+        return choice_grammar(request.choices) if self._constrain and request.choices else None
+
+    def _reasoning(self, request: Request, *, begun: bool) -> Reasoning | None:
+        tokens = 0 if request.reasoning is False else request.reasoning_tokens
+        if self._markers is None or tokens is None:
+            return None
+        return Reasoning(markers=self._markers, tokens=tokens, begun=begun)
+
+    def _read(self, request: Request, text: str, generated: Text) -> Completion:
+        completion = read_reply(self._format, text, request.tools or None)
+        return replace(completion, usage=generated.usage, cut=generated.cut, runner=generated.runner)
 
     async def aclose(self) -> None:
         await close(self._backend)
+
+
+def _is_flawed(completion: Completion, request: Request) -> bool:
+    calls = completion.message.calls
+    return bool(completion.problem or flaw(calls, request.tools)) or (request.calls != "optional" and not calls)
 
 
 class Prompter:
@@ -96,8 +154,13 @@ class Prompter:
         return encodable(self._format.render(replace(request, messages=messages, tools=tools)))
 
     def _message(self, message: Message) -> Message:
-        calls = (replace(c, name=self._plain(c.name), arguments=self._plain(c.arguments)) for c in message.calls)
-        return replace(message, content=self._plain(message.content), calls=tuple(calls))
+        calls = map(self._call, message.calls)
+        content, reasoning = self._plain(message.content), self._plain(message.reasoning)
+        answers = message.answers and self._call(message.answers)
+        return replace(message, content=content, calls=tuple(calls), answers=answers, reasoning=reasoning)
+
+    def _call(self, call: Call) -> Call:
+        return replace(call, name=self._plain(call.name), arguments=self._plain(call.arguments))
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -35,13 +35,28 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self.hf.chat_template)
 
+    @property
+    def source(self) -> str:
+        return str(self.hf.chat_template or "")
+
     def apply(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None, *, cue: bool = True
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        cue: bool = True,
+        **switches: Any,
     ) -> str:
+        options = {"tools": tools, "add_generation_prompt": cue, "tokenize": False}
         try:
-            return self.hf.apply_chat_template(messages, tools=tools, add_generation_prompt=cue, tokenize=False)
+            return self.hf.apply_chat_template(messages, **options, **switches)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template says: {error}") from None
+
+    def read(self, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        if not getattr(self.hf, "response_template", None):
+            raise ValueError("the model has no response template")
+        return self.hf.parse_response(text, prefix="", tools=tools)
 
     def encode(self, prompt: str) -> list[int]:
         """Token ids, with one beginning token even if a chat template has already written it."""

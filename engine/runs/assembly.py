@@ -10,15 +10,18 @@ from engine.core.model import Model
 from engine.formats.base import ChatTemplate, Format, FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.native import Native
-from engine.formats.pack import Pack
+from engine.formats.pack import Pack, load_pack
+from engine.formats.probing import NoTools
+from engine.formats.reasoning import markers_of
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from engine.models.fitting import FittedModel
-from engine.models.text import TextModel
+from engine.models.text import TextBackend, TextModel
 from engine.runs.plan import CHAT, LOCAL, Plan
 from engine.search.budget import Budget
 from engine.search.rules import Rules
 from engine.search.strategies import Chains, strategy_for
+from engine.tasks.registry import load_suite
 from engine.tools.loading import Reference
 
 if TYPE_CHECKING:
@@ -30,6 +33,10 @@ _FORMATS: dict[str, Callable[[Pack, FormatOptions], Format]] = {
     "xlam": Xlam,
     "native": Native,
 }
+_TOOL_FORMATS = ("hermes", "xlam", "native")
+# ToolBench's limits suit its short prompts. A model that was trained on tools gets more room.
+_OWN_DEFAULTS = {"single_chain_max_step": 24, "max_observation_length": 8192}
+_TOOLBENCH_TEMPERATURE = 0.5
 
 
 def build_tokenizer(path: str) -> "Tokenizer":
@@ -52,19 +59,35 @@ def build_format(plan: Plan, tokenizer: "Tokenizer | None") -> Format:
     return _FORMATS[plan.format or "toolllama"](plan.pack, options)
 
 
-def settle_format(plan: Plan) -> Plan:
-    """Replace `auto` by a format, and check that the model's template can do what is asked of it."""
-    if plan.format not in ("auto", "native") or not plan.settings.model_path:
-        return plan
-    native = replace(plan, format="native")
-    tokenizer = build_tokenizer(plan.settings.model_path)
+def settle(plan: Plan) -> Plan:
+    """Choose the format and the protocol that were left to `auto`, and the defaults that depend on the protocol."""
+    plan = replace(plan, format=_format(plan))
+    settings, pack = plan.settings, plan.pack
+    protocol = pack.protocol if settings.protocol == "auto" else settings.protocol
+    trained = plan.backbone == CHAT or plan.format in _TOOL_FORMATS
+    if protocol == "finish" or (
+        protocol == "auto" and (not trained or plan.compat or settings.text_is_answer is False)
+    ):
+        return replace(plan, pack=pack.settled(own=False))
+    if plan.suite and not settings.prompt_pack and load_suite(plan.suite).coached:
+        pack = load_pack()
+    roomier = {name: value for name, value in _OWN_DEFAULTS.items() if name not in settings.model_fields_set}
+    return replace(plan, pack=pack.settled(own=True), settings=settings.model_copy(update=roomier))
+
+
+def _format(plan: Plan) -> str | None:
+    """Raises `InputError` for a template that takes tools and cannot serve: ToolLLaMA's prompt is no way out."""
+    path = plan.settings.model_path
+    if plan.format not in ("auto", "native") or not path:
+        return "toolllama" if plan.format == "auto" else plan.format
+    tokenizer = build_tokenizer(path)
     try:
-        build_format(native, tokenizer)
+        build_format(replace(plan, format="native"), tokenizer)
     except InputError as error:
-        if plan.format == "auto":
-            return replace(plan, format="toolllama")
-        raise InputError(f"{plan.settings.model_path}: {error}") from None
-    return native
+        if plan.format == "auto" and isinstance(error, NoTools):
+            return "toolllama"
+        raise InputError(f"{path}: {error}") from None
+    return "native"
 
 
 def build_model(plan: Plan, threads: int | None = None) -> Model:
@@ -108,7 +131,12 @@ def _local_model(plan: Plan, threads: int | None) -> Model:
         int8=settings.dtype == "int8",
         speculate=settings.speculate,
     )
-    return TextModel(runtime, format, constrain=settings.grammar, special_tokens=tokenizer.special_tokens)
+    return _text_model(runtime, format, tokenizer, constrain=settings.grammar)
+
+
+def _text_model(backend: TextBackend, format: Format, tokenizer: "Tokenizer | None", *, constrain: bool) -> Model:
+    special_tokens, markers = (tokenizer.special_tokens, markers_of(tokenizer.source)) if tokenizer else ((), None)
+    return TextModel(backend, format, constrain=constrain, special_tokens=special_tokens, markers=markers)
 
 
 def _remote_model(plan: Plan) -> Model:
@@ -119,21 +147,20 @@ def _remote_model(plan: Plan) -> Model:
     settings = plan.settings
     endpoint = Endpoint(plan.credentials, retries=settings.max_retries, timeout=settings.request_timeout)
     if plan.backbone == CHAT:
-        return RemoteChat(endpoint, plan.remote_model, legacy=settings.legacy_functions)
+        carry_on = None if plan.compat else plan.pack.carry_on
+        return RemoteChat(endpoint, plan.remote_model, legacy=settings.legacy_functions, carry_on=carry_on)
     templated = plan.format in ("xlam", "native") and settings.model_path
     tokenizer = build_tokenizer(templated) if templated else None
-    return TextModel(
-        RemoteCompletions(endpoint, plan.remote_model),
-        build_format(plan, tokenizer),
-        constrain=False,
-        special_tokens=tokenizer.special_tokens if tokenizer else (),
-    )
+    backend = RemoteCompletions(endpoint, plan.remote_model)
+    return _text_model(backend, build_format(plan, tokenizer), tokenizer, constrain=False)
 
 
 def build_rules(plan: Plan) -> Rules:
     settings = plan.settings
-    unbudgeted = plan.compat and isinstance(strategy_for(settings.method), Chains)
-    in_text = plan.format in ("hermes", "xlam", "native")
+    strategy = strategy_for(settings.method)
+    unbudgeted = plan.compat and isinstance(strategy, Chains)
+    in_text = plan.pack.own or plan.format in _TOOL_FORMATS
+    upstream = plan.compat and plan.format and settings.temperature is None
     return Rules(
         budget=Budget(
             depth=settings.single_chain_max_step,
@@ -142,11 +169,14 @@ def build_rules(plan: Plan) -> Rules:
             tokens=settings.max_total_tokens,
             seconds=settings.max_seconds,
         ),
-        temperature=settings.temperature,
+        temperature=_TOOLBENCH_TEMPERATURE if upstream else settings.temperature,
         max_tokens=settings.max_new_tokens or (1024 if plan.backbone == CHAT else 512),
+        reasoning=settings.reasoning,
+        reasoning_tokens=settings.max_reasoning_tokens,
         seed=settings.seed,
         max_observation=settings.max_observation_length,
         max_parallel_calls=settings.max_parallel_calls,
         text_is_answer=in_text if settings.text_is_answer is None else settings.text_is_answer,
+        dead_ends=strategy.dead_ends,
         compat=plan.compat,
     )

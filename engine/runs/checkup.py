@@ -11,11 +11,11 @@ from jsonschema import Draft202012Validator, SchemaError
 from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.core.task import Binding, Task
 from engine.core.tools import Code, Effect, Observation, ToolSpec
+from engine.core.validation import check_arguments
 from engine.runs.cases import CaseTools, suite_tasks
 from engine.runs.equipment import Equipment
 from engine.runs.plan import Plan
 from engine.runs.sources import source_checker
-from engine.search.validation import check_arguments
 from engine.tasks.registry import load_suite
 
 _PROBES_IN_FLIGHT = 8

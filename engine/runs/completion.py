@@ -35,4 +35,4 @@ def complete(job: Job, runner: Runner, *, only: Collection[str] | None = None, s
             runner(job, pending, report)
     ordered = [records.get(task.id) or Record(query_id=task.id, status="missing") for task in job.tasks]
     write_parquet(job.store, ordered)
-    return Run(job.store, ordered, resumed=len(job.finished), seconds=time.monotonic() - started)
+    return Run(job.store, job.plan, ordered, resumed=len(job.finished), seconds=time.monotonic() - started)

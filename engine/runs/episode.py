@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from engine.core.errors import one_line, redact
+from engine.core.finish import final_answer
 from engine.core.folder import StorageError
 from engine.core.literals import encodable
 from engine.core.model import Model, close
@@ -23,10 +24,9 @@ from engine.runs.records import UNSTORED, Record
 from engine.runs.store import RunStore
 from engine.search.budget import Counts
 from engine.search.expand import Search
-from engine.search.finish import final_answer
 from engine.search.strategies import solve, strategy_for
 from engine.tasks.registry import load_suite
-from engine.tasks.scoring import matches
+from engine.tasks.scoring import is_right
 from engine.toolbench.answers import answer_file
 from engine.tools.rates import Pacer
 from engine.tools.toolbox import Toolbox
@@ -71,8 +71,9 @@ class Episodes:
                 status="answered" if reply else "unanswered",
                 stop=outcome.stop,
                 final_answer=text,
-                solved=score.solved if score else None if task.expected is None else matches(text, task.expected),
+                solved=score.solved if score else is_right(text, task.expected, task.query, exact=task.exact),
                 score=score,
+                runner=search.meter.runner,
                 seconds=time.monotonic() - started,
                 counts=counts,
             )

@@ -19,7 +19,8 @@ def run_identity(plan: Plan, model: str, tasks: Sequence[Task], corpus: Corpus |
         "backbone_model": plan.backbone,
         "model": model,
         "format": plan.format,
-        "prompt_pack": _digest([plan.pack.model_dump_json()]),
+        "protocol": plan.pack.protocol,
+        "prompt_pack": _digest([plan.pack.identity()]),
         "python_tools": _digest(map(_code_identity, _given_tools(plan))),
         "replayed": bool(settings.replay),
         "simulator": plan.simulator and model_identity(plan.simulator),
@@ -29,6 +30,7 @@ def run_identity(plan: Plan, model: str, tasks: Sequence[Task], corpus: Corpus |
         "retriever": corpus and _retriever_identity(corpus),
         # A suite draws the same first cases however many it draws, so a rerun may ask for more.
         "queries_and_api_docs": _digest(map(repr, tasks[:1] if suite else tasks)),
+        "exact_queries": _digest(task.id for task in tasks if task.exact),
     }
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.task import Task
-from engine.runs.assembly import settle_format
+from engine.models.remote.chat import MAX_TOOLS
+from engine.runs.assembly import build_rules, settle
 from engine.runs.cases import suite_tasks
 from engine.runs.corpus import Corpus, plan_corpus
 from engine.runs.identity import model_identity, run_identity
@@ -19,9 +20,6 @@ from engine.runs.store import RunStore, refuse_if_temporary
 from engine.runs.tasks import resolve_tasks
 from engine.toolbench.queries import parse_queries, read_queries
 from engine.toolbench.templates import read_samples
-
-#: OpenAI's limit on `tools`, with Finish among them.
-MAX_CHAT_TOOLS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +52,11 @@ def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None =
     if not settings.output_answer_file:
         raise InputError("--output_answer_file is needed: the folder for the run")
     store = RunStore(settings.output_answer_file, settings.method)
+    if settings.protocol == "auto" and not settings.overwrite and store.implies_finish():
+        settings = settings.model_copy(update={"protocol": "finish"})
     work = examine(settings, queries)
     ids = [task.id for task in work.tasks]
-    store.open(work.identity, ids, overwrite=settings.overwrite)
+    store.open(work.identity, ids, overwrite=settings.overwrite, model_path=work.plan.settings.model_path)
     start_recording(work.plan)
     return Job(work.plan, store, work.tasks, store.finished(ids), work.corpus)
 
@@ -70,9 +70,10 @@ def examine(settings: Settings, queries: Iterable[str | dict[str, Any]] | None =
     corpus = plan_corpus(plan)
     tasks, source = _tasks(plan, queries)
     plan = replace(plan, **model_fields(settings))
-    _check_tools(plan, tasks, source, corpus)
     model = model_identity(plan)
-    plan = plan_simulation(settle_format(plan), read=source == settings.input_query_file)
+    plan = settle(plan)
+    _check_tools(plan, tasks, source, corpus)
+    plan = plan_simulation(plan, read=source == settings.input_query_file)
     if corpus and settings.simulate:
         plan = replace(plan, samples=corpus.samples())
     return Work(plan, tasks[: settings.limit], corpus, run_identity(plan, model, tasks, corpus))
@@ -112,7 +113,7 @@ def plan_simulation(plan: Plan, *, read: bool) -> Plan:
         return plan
     own = load_settings({}, settings.simulator)
     try:
-        return replace(plan, simulator=settle_format(replace(plan_tools(own), **model_fields(own))))
+        return replace(plan, simulator=settle(replace(plan_tools(own), **model_fields(own))))
     except InputError as error:
         raise InputError(f"{settings.simulator}: {error}") from None
 
@@ -123,12 +124,12 @@ def _check_tools(plan: Plan, tasks: Sequence[Task], source: str, corpus: Corpus 
     plan.overrides.check(binding.spec.name for own in (findable, *(t.bindings for t in tasks)) for binding in own)
     found = min(settings.retrieved_api_nums * (1 + settings.tool_lookups), len(findable)) + bool(settings.tool_lookups)
     advice = "lower --retrieved_api_nums or --tool_lookups" if corpus else "narrow them with a retriever: see --corpus"
+    found += len(plan.pack.offer((), dead_ends=build_rules(plan).dead_ends))
     for task in tasks:
         place = f"{source}: query {task.id}"
-        if plan.backbone == CHAT and len(task.bindings) + found >= MAX_CHAT_TOOLS:
+        if plan.backbone == CHAT and len(task.bindings) + found > MAX_TOOLS:
             raise InputError(
-                f"{place}: it has {len(task.bindings) + found + 1} tools with Finish, and a chat endpoint takes "
-                f"{MAX_CHAT_TOOLS}; {advice}"
+                f"{place}: it has {len(task.bindings) + found} tools, and a chat endpoint takes {MAX_TOOLS}; {advice}"
             )
         try:
             for binding in task.bindings:

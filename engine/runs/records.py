@@ -15,7 +15,8 @@ UNSTORED = "storage"
 class Record:
     """A `failed` query has an `error` and no answer file; a `missing` one did not get to run.
 
-    `solved` is the exact check against the query's `expected`, where it has one, or the verdict of a suite's `score`.
+    `solved` is the check against the query's `expected`, where it has one, or the verdict of a suite's `score`.
+    `runner` names what computed a local model's replies.
     """
 
     query_id: str
@@ -25,6 +26,7 @@ class Record:
     final_answer: str | None = None
     solved: bool | None = None
     score: Score | None = None
+    runner: str | None = None
     seconds: float = 0.0
     answer_bytes: int = 0
     counts: Counts = field(default_factory=Counts)

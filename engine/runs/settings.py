@@ -44,14 +44,20 @@ class Settings(RetrievalSettings):
     task_seed: int = option(TASKS, "the seed of the cases", 0)
 
     method: str = option(SEARCH, "CoT@<n>, DFS_woFilter_w<k> (DFSDT) or DFS_w<k> (ranked)", "CoT@1")
-    single_chain_max_step: int = option(SEARCH, "depth limit: a thought counts 1, a call 2", 12, ge=1, le=200)
+    single_chain_max_step: int = option(
+        SEARCH,
+        "depth limit: a thought counts 1, a call 2; twice the default in a model's own protocol",
+        12,
+        ge=1,
+        le=200,
+    )
     max_query_count: int = option(SEARCH, "model calls for one query", 200, ge=1, le=100_000)
     max_tool_calls: int | None = option(SEARCH, "tool calls for one query", ge=0)
     max_total_tokens: int | None = option(SEARCH, "prompt and reply tokens for one query", ge=1)
     max_seconds: float | None = option(SEARCH, "time for one query", gt=0)
     max_parallel_calls: int = option(SEARCH, "calls in one reply", 8, ge=1, le=64)
     text_is_answer: bool | None = option(
-        SEARCH, "take a reply without a call as the answer (default: in the hermes, xlam and native formats)"
+        SEARCH, "take a reply without a call as the answer (default: but for ToolLLaMA's format and models of your own)"
     )
     seed: int = option(SEARCH, "the seed that all others derive from", 0)
     compat: Literal["toolbench"] | None = option(SEARCH, "keep ToolBench's schemas, codes and arithmetic")
@@ -64,9 +70,14 @@ class Settings(RetrievalSettings):
     format: Literal["auto"] | FormatName = free(
         MODEL, "auto is the model's chat template if that supports tools, else toolllama", "auto"
     )
+    protocol: Literal["auto", "own", "finish"] = free(
+        MODEL, "how an attempt ends: in the model's own way, with plain text, or by calling Finish", "auto"
+    )
     prompt_pack: PathText | None = free(MODEL, "a YAML file of prompt wording and examples")
-    temperature: float | None = option(MODEL, "0 is greedy (default: 0.5, or a chat endpoint's own)", ge=0, le=5)
+    temperature: float | None = option(MODEL, "0 is greedy (default: the model's own; retries sample)", ge=0, le=5)
     max_new_tokens: int | None = option(MODEL, "tokens in one reply (default: 512, chat 1024)", ge=1, le=1 << 17)
+    reasoning: bool | None = option(MODEL, "let the model reason before it replies (default: as its template does)")
+    max_reasoning_tokens: int = option(MODEL, "tokens of reasoning before one reply", 4096, ge=0, le=1 << 17)
     today: datetime.date | None = option(MODEL, "the date for the hermes format's date line")
 
     model_path: PathText | None = free(LOCAL, "a Hugging Face model: its hub name or its folder")
@@ -81,7 +92,7 @@ class Settings(RetrievalSettings):
     max_source_sequence_length: int | None = option(
         LOCAL, "the context that the base model was trained with (default: from its config)", ge=16
     )
-    grammar: bool = option(LOCAL, "hold calls to the offered names and schemas", True)
+    grammar: bool = option(LOCAL, "have invalid calls written again, held to the offered names and schemas", True)
     device: Literal["auto", "cpu", "cuda"] = free(LOCAL, "auto takes a GPU if there is one", "auto")
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = option(
         LOCAL, "auto is float32 on a CPU and 16 bits on a GPU; int8 is faster on a CPU, and lossy", "auto"

@@ -10,6 +10,7 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.folder import SCRATCH, Folder
+from engine.core.mirror import placed
 from engine.core.version import __version__
 from engine.runs.journal import JOURNAL
 from engine.runs.records import Record
@@ -34,8 +35,13 @@ class RunStore:
         self._method = method
         refuse_if_temporary("--output_answer_file", self.folder)
 
-    def open(self, identity: dict[str, Any], query_ids: Sequence[str], *, overwrite: bool) -> None:
-        """Start a run here, or check that the one which is here has the same identity."""
+    def open(
+        self, identity: dict[str, Any], query_ids: Sequence[str], *, overwrite: bool, model_path: str | None
+    ) -> None:
+        """Start a run here, or check that the one which is here has the same identity.
+
+        `model_path` is noted for `preprocess`, which needs the model's chat template.
+        """
         stored = self._manifest()
         earlier = stored["settings"] if stored else {}
         endings = tuple(answer_name("", method) for method in {self._method, earlier.get("method", self._method)})
@@ -57,9 +63,23 @@ class RunStore:
         if not resuming:
             records = [f"{RECORDS}/{name}" for name in self.folder.sizes(RECORDS)] if stored else []
             list(self.folder.each(self.folder.delete, (*answers, *records, *journals)))
-            manifest = {"toolgrove_run": FORMAT_VERSION, "created_by": __version__, "settings": identity}
+            manifest: dict[str, Any] = {
+                "toolgrove_run": FORMAT_VERSION,
+                "created_by": __version__,
+                "settings": identity,
+            }
+            manifest["model_path"] = model_path and placed(model_path)
             self.folder.write(MANIFEST, _encode(manifest))
         self.folder.write(QUERIES, _encode({"toolgrove_run": FORMAT_VERSION, "query_ids": query_ids}))
+
+    def implies_finish(self) -> bool:
+        """Whether there are results here of a run that names no protocol, and so offered Finish."""
+        stored = self._manifest()
+        return bool(
+            stored
+            and "protocol" not in stored["settings"]
+            and (self.folder.sizes(RECORDS) or self.folder.sizes(JOURNAL))
+        )
 
     def _manifest(self) -> dict[str, Any] | None:
         data = self.folder.read(MANIFEST)

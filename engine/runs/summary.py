@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from statistics import fmean
 from typing import Any
 
+from engine.runs.plan import Plan
 from engine.runs.records import Record
 from engine.runs.store import FORMAT_VERSION, SUMMARY, RunStore
 from engine.search.budget import Counts
@@ -16,12 +17,15 @@ _SCORERS = ("answer", "state", "steps", "step_ratio")
 class Run:
     """`records` has one entry for each query, in the file's order. `summary` is what `--json` prints."""
 
-    def __init__(self, store: RunStore, records: list[Record], *, resumed: int, seconds: float) -> None:
+    def __init__(self, store: RunStore, plan: Plan, records: list[Record], *, resumed: int, seconds: float) -> None:
         self._store = store
         self.folder = store.folder.name
         self.records = records
         self.summary = {
             "folder": self.folder,
+            "format": plan.format,
+            "protocol": plan.pack.protocol,
+            "runner": ", ".join(sorted({record.runner for record in records if record.runner})) or None,
             **_totals(records),
             "resumed": resumed,
             "seconds": round(seconds, 2),
@@ -48,11 +52,12 @@ def _totals(records: list[Record]) -> dict[str, Any]:
     statuses = Counter(record.status for record in records)
     counts = {f.name: sum(getattr(record.counts, f.name) for record in records) for f in fields(Counts)}
     share = counts["cached_tokens"] / counts["prompt_tokens"] if counts["prompt_tokens"] else 0.0
-    checked = any(record.solved is not None for record in records)
+    checked = sum(record.solved is not None for record in records)
     return {
         "queries": len(records),
         **{status: statuses[status] for status in ("answered", "unanswered", "failed", "missing")},
         "solved": sum(bool(record.solved) for record in records) if checked else None,
+        "checked": checked,
         "scores": _scores(records),
         **counts,
         "cached_share": round(share, 4),

@@ -75,7 +75,7 @@ class Resolver:
         if not bindings and query.tools is None:
             raise InputError("it has no api_list, and no --tools are given, nor a --corpus to retrieve from")
         text = self._intern(overview(entries, compat=self._plan.compat))
-        return Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected)
+        return Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected, exact=query.exact)
 
     def everything(self, entries: Iterable[ApiEntry]) -> list[Binding]:
         bindings = dict(self._named)

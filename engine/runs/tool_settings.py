@@ -27,7 +27,9 @@ class ToolSettings(Options):
     max_reply_bytes: int = free(TOOLS, "a larger reply is an error that the model sees", MAX_REPLY_BYTES, ge=1)
     rate_limit: Texts = free(TOOLS, "calls to a host from the whole run: HOST=N/s, /min or /h; * is a wildcard", [])
     effects: Texts = option(TOOLS, "overrule what a tool declares: NAME=read, =write or =irreversible", [])
-    max_observation_length: int = option(TOOLS, "characters of a result that the model sees", 1024, ge=1)
+    max_observation_length: int = option(
+        TOOLS, "characters of a result that the model sees; 8 times the default in its own protocol", 1024, ge=1
+    )
     observ_compress_method: Literal["truncate", "filter", "random"] = option(
         TOOLS, "filter first removes the keys that a response's schema lacks", "truncate"
     )

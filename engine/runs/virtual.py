@@ -6,7 +6,7 @@ from typing import Any
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.model import Model
-from engine.runs.assembly import settle_format
+from engine.runs.assembly import settle
 from engine.runs.plan import Plan, check_url, model_fields, plan_tools
 from engine.runs.settings import Settings
 from engine.toolbench.service import ToolService
@@ -57,7 +57,7 @@ def plan_virtual(
         check_url(upstream, "--upstream")
     docs = ApiDocs(plan.pack, query_files, plan.settings.tool_root_dir)
     if simulates:
-        plan = settle_format(replace(plan, **model_fields(settings)))
+        plan = settle(replace(plan, **model_fields(settings)))
     recording = Recording(Folder(location))
     recording.open(create=saves and bool(simulates or upstream))
     return VirtualPlan(

@@ -32,6 +32,9 @@ class Counts:
     overflows: int = 0
     irreversible_calls: int = 0
     simulated_replies: int = 0
+    repaired_replies: int = 0
+    truncated_prompts: int = 0
+    loops: int = 0
 
     @property
     def tokens(self) -> int:
@@ -47,6 +50,7 @@ class Meter:
 
     def __init__(self, budget: Budget, *, discard_last: bool = False) -> None:
         self.counts = Counts()
+        self.runner: str | None = None
         self._budget = budget
         self._discard_last = discard_last
 
@@ -62,6 +66,9 @@ class Meter:
         counts.completion_tokens += completion.usage.completion
         counts.cut_replies += completion.cut
         counts.trimmed_prompts += completion.trimmed
+        counts.repaired_replies += completion.repaired
+        counts.truncated_prompts += completion.truncated
+        self.runner = completion.runner or self.runner
         if self._discard_last:
             _check("model_calls", counts.model_calls, self._budget.model_calls)
 

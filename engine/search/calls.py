@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from engine.core.finish import finish, partial_answer
 from engine.core.messages import Call
-from engine.core.tools import FINISH, Change, Code, Effect, Environment, Observation, ToolSpec
+from engine.core.tools import FINISH, Change, Code, Effect, Environment, Observation, ToolSpec, clipped
+from engine.core.validation import check_arguments
 from engine.search.budget import Meter
-from engine.search.finish import finish, partial_answer
 from engine.search.rules import Rules
-from engine.search.validation import check_arguments
 
 _ENDINGS = (Code.ANSWER, Code.GAVE_UP)
 _INTERRUPTED = replace(
@@ -117,5 +117,4 @@ class Calls:
         return self._clipped(result)
 
     def _clipped(self, result: Observation) -> Observation:
-        limit = self._rules.max_observation
-        return result if len(result.text) <= limit else replace(result, text=result.text[:limit] + "...")
+        return replace(result, text=clipped(result.text, self._rules.max_observation))

@@ -14,16 +14,11 @@ def diversity_hint(node: Node, pack: Pack) -> Message | None:
         while not branch.results and branch.children:
             branch = branch.children[0]
         if branch.reply and branch.results:
-            call = branch.reply.calls[0]
-            tried.append(
-                {
-                    "name": call.name,
-                    "arguments": call.arguments,
-                    "function_output": branch.results[0].text,
-                    "mento-carlo-action-value": 0.0,
-                }
-            )
+            call = (pack.written(branch.reply).calls or branch.reply.calls)[0]
+            output = pack.result(branch.results[0].text)
+            value = {} if pack.own else {"mento-carlo-action-value": 0.0}
+            tried.append({"name": call.name, "arguments": call.arguments, "function_output": output, **value})
     if not tried:
         return None
-    observation = fill(pack.retry_observation, observation=node.results[-1].text) if node.results else ""
+    observation = fill(pack.retry_observation, observation=pack.result(node.results[-1].text)) if node.results else ""
     return Message("user", fill(pack.retry, calls=json.dumps(tried, indent=2), observation=observation))

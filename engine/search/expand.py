@@ -2,13 +2,14 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import takewhile
 
 from engine.core.errors import ContextOverflow
-from engine.core.literals import dump
-from engine.core.messages import Call, Message
+from engine.core.finish import answering, giving_up
+from engine.core.messages import Message
 from engine.core.model import Completion, Model, Request
 from engine.core.task import Task, derive_seed
-from engine.core.tools import FINISH, GIVE_ANSWER, Code, Effect, Environment, Observation, ToolSpec
+from engine.core.tools import GIVE_UP_TOOL, Code, Effect, Environment, Observation, ToolSpec
 from engine.core.tree import Node
 from engine.formats.pack import Pack, fill
 from engine.search.budget import BudgetSpent, Meter
@@ -18,6 +19,8 @@ from engine.search.rules import Rules
 
 INVENTED_NAME = "invalid_hallucination_function_name"
 MAX_CALLS_KEPT = 64
+#: The same reads with the same results so many times, with no change between them, are a dead end.
+MAX_REPEATS = 3
 
 
 class Search:
@@ -40,24 +43,29 @@ class Search:
         self._model = model
         self._observer = observer or Observer()
         self._environment = environment
-        self._finish = pack.finish_tool()
         self._examples = pack.exchanges()
 
     @property
     def tools(self) -> tuple[ToolSpec, ...]:
         """What is offered now. An environment may gain tools on the way."""
-        return (*self._environment.tools, self._finish)
+        return self.pack.offer(self._environment.tools, dead_ends=self.rules.dead_ends)
 
     def request(self, node: Node, hint: Message | None = None) -> Request:
         """The request for the next child of `node`. Its seed depends on the child's place alone."""
+        rules, place = self.rules, (*node.address(), len(node.children))
+        thought = node.reply is not None and not node.results and node.fault is None
         return Request(
             messages=node.history() + ((hint,) if hint else ()),
             tools=self.tools,
             examples=self._examples,
-            temperature=self.rules.temperature,
-            max_tokens=self.rules.max_tokens,
-            seed=derive_seed(self.rules.seed, self.task.id, *node.address(), len(node.children)),
+            temperature=rules.temperature,
+            max_tokens=rules.max_tokens,
+            seed=derive_seed(rules.seed, self.task.id, *place),
             session=self.task.id,
+            retry=any(place) and not rules.compat,
+            calls="required" if thought and not rules.compat else "optional",
+            reasoning=rules.reasoning,
+            reasoning_tokens=rules.reasoning_tokens,
         )
 
     async def ask(self, request: Request) -> Completion:
@@ -86,7 +94,7 @@ class Search:
         reply, problem = self._reply_of(completion)
         self._observer.replied(reply, completion.usage)
         if not reply.calls:
-            return self._attach(self._thought(Message("assistant", reply.content or ""), problem), node, hint)
+            return self._attach(self._thought(replace(reply, content=reply.content or ""), problem), node, hint)
 
         # Nine letters and digits: the strictest chat templates take no other id.
         earlier = sum(len(step.results) for step in node.path())
@@ -100,7 +108,11 @@ class Search:
             if step.irreversible:
                 self._attach(self._acted(reply, step), node, hint)
             raise
-        return self._attach(self._acted(reply, step), node, hint)
+        child = self._acted(reply, step)
+        if self.pack.own and self.rules.dead_ends and _is_loop(child, node):
+            self.meter.counts.loops += 1
+            child.pruned = True
+        return self._attach(child, node, hint)
 
     def _attach(self, child: Node, parent: Node, hint: Message | None) -> Node:
         assert child.reply
@@ -117,9 +129,12 @@ class Search:
         reply, problem = completion.message, completion.problem
         if len(reply.calls) > MAX_CALLS_KEPT:
             return replace(reply, calls=()), f"it has more than {MAX_CALLS_KEPT} calls"
-        if self.rules.text_is_answer and reply.content and not (reply.calls or problem):
-            answer = dump({"return_type": GIVE_ANSWER, "final_answer": reply.content})
-            return Message("assistant", None, (Call(FINISH, answer),)), None
+        if self.rules.text_is_answer and not (reply.calls or problem):
+            if reply.content and reply.content.strip():
+                return replace(reply, content=None, calls=(answering(reply.content),)), None
+            return reply, "it is empty" if self.pack.own else None
+        if self.pack.own and all(tool.name != GIVE_UP_TOOL for tool in self._environment.tools):
+            reply = replace(reply, calls=tuple(giving_up() if c.name == GIVE_UP_TOOL else c for c in reply.calls))
         return reply, problem
 
     def _acted(self, reply: Message, step: Calls) -> Node:
@@ -130,7 +145,7 @@ class Search:
         ]
         messages = (
             replace(reply, calls=tuple(shown)),
-            *(Message("tool", r.text, answers=call) for call, r in zip(shown, results, strict=True)),
+            *(Message("tool", self.pack.result(r.text), answers=call) for call, r in zip(shown, results, strict=True)),
         )
         return Node(
             messages=messages,
@@ -147,3 +162,14 @@ class Search:
         feedback = fill(self.pack.malformed, problem=problem)
         fault = Observation(feedback, Code.BAD_INPUT)
         return Node(messages=(reply, Message("user", feedback)), reply=reply, fault=fault)
+
+
+def _is_loop(child: Node, parent: Node) -> bool:
+    def deed(node: Node) -> list[object]:
+        calls = node.reply.calls if node.reply else ()
+        return [
+            (call.name, call.values_or_empty(), result.text) for call, result in zip(calls, node.results, strict=True)
+        ]
+
+    idle = takewhile(lambda node: not node.changes, (child, *reversed(parent.path())))
+    return sum(deed(node) == deed(child) for node in idle) >= MAX_REPEATS

@@ -45,6 +45,8 @@ async def _share_of_first(search: Search, node: Node, first: Node, second: Node)
         max_tokens=search.rules.max_tokens,
         seed=derive_seed(search.rules.seed, search.task.id, first.address(), second.address()),
         session=f"{search.task.id}/rank",
+        reasoning=search.rules.reasoning,
+        reasoning_tokens=search.rules.reasoning_tokens,
     )
     try:
         reply = ((await search.ask(request)).message.content or "").strip()

@@ -37,6 +37,10 @@ class Chains:
 
     attempts: int
 
+    @property
+    def dead_ends(self) -> bool:
+        return self.attempts > 1
+
     async def explore(self, search: Search) -> None:
         for _ in range(self.attempts):
             node = await search.expand(search.root)
@@ -55,6 +59,10 @@ class DepthFirst:
 
     width: int
     ranked: bool = False
+
+    @property
+    def dead_ends(self) -> bool:
+        return self.width > 1
 
     async def explore(self, search: Search) -> None:
         await self._visit(search, search.root, count())

@@ -3,17 +3,18 @@
 from engine.core.errors import InputError
 from engine.core.loops import run_to_end
 from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, Code
-from engine.formats.pack import Example, ExampleStep, Pack
+from engine.formats.pack import Example, ExampleStep, Pack, names_finish
 from engine.tasks.suite import Case, Suite
 from engine.tools.adapters import tool_from_object
 from engine.tools.tool import all_actions, close_tool
 
 
 def suite_pack(suite: Suite, base: Pack) -> Pack:
-    """`base` with the suite's system text and examples."""
+    """`base` with the suite's system text and examples. A text that was written for Finish keeps that protocol."""
     system = base.system if suite.system is None else suite.system.replace("$", "$$")
     examples = [run_to_end(worked(suite, case)) for case in suite.examples]
-    return base.model_copy(update={"system": system, "examples": examples})
+    protocol = "finish" if names_finish(suite.system or "") and not suite.coached else base.protocol
+    return base.model_copy(update={"system": system, "examples": examples, "protocol": protocol})
 
 
 async def worked(suite: Suite, case: Case) -> Example:

@@ -1,10 +1,11 @@
-"""Exact checks of an attempt: its answer, the state that it left, and its calls."""
+"""Checks of an attempt: its answer, the state that it left, and its calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from engine.tasks.stating import states
 from engine.tasks.suite import Case
 
 
@@ -25,7 +26,7 @@ class Score:
 
 def score(case: Case, *, answer: str | None, calls: Sequence[str] = (), state: Any = None) -> Score:
     """`calls` are the tools' names on the answer's path, without Finish. No `answer` is never a solution."""
-    right_answer = None if case.answer is None else matches(answer, case.answer)
+    right_answer = is_right(answer, case.answer, case.question, exact=case.exact)
     right_state = None if case.state is None else bool(state == case.state)
     right_steps = ratio = None
     if case.steps is not None:
@@ -42,6 +43,13 @@ def read_state(environment: object) -> Any:
     """What the environment's `read_state()` gives, or None if it has no such method."""
     read = getattr(environment, "read_state", None)
     return read() if read else None
+
+
+def is_right(answer: str | None, expected: str | None, question: str, *, exact: bool) -> bool | None:
+    """None if nothing is expected. An answer in prose is right if it states the value, unless it must be `exact`."""
+    if expected is None:
+        return None
+    return matches(answer, expected) or (not exact and states(answer or "", expected, question))
 
 
 def matches(answer: str | None, expected: str) -> bool:

@@ -29,7 +29,8 @@ class Case:
     """A question, and what solving it means. Whatever is None is not checked.
 
     `steps` is the reference solution, and `ordered` says whether its order matters. `setup` is plain data for
-    the suite's `environment`. The suite gives the `id`.
+    the suite's `environment`. The suite gives the `id`. An answer is right if it states `answer`; with `exact` it
+    may hold nothing else.
     """
 
     question: str
@@ -39,6 +40,7 @@ class Case:
     ordered: bool = True
     setup: dict[str, Any] = field(default_factory=dict)
     id: str = ""
+    exact: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +49,8 @@ class Suite:
 
     `environment` makes new tools for a case, and must give equal ones each time. `examples` are worked in the
     prompt, and their questions are never drawn. `size` is the default number of cases, and `depth` the
-    search's default depth limit, in which a thought and a call count 3.
+    search's default depth limit, in which a thought and a call count 3. With `coached`, `system` and
+    `examples` only teach a model to work with Finish, and one that has its own protocol gets neither.
     """
 
     draw: Callable[[random.Random, Split], Iterable[Case]]
@@ -56,6 +59,7 @@ class Suite:
     examples: Sequence[Case] = ()
     size: int = 20
     depth: int = 13
+    coached: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:

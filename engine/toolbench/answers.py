@@ -106,6 +106,8 @@ def _chain(node: Node, *, terminal: bool) -> list[Json]:
         if observation:
             entry |= {"observation": observation.text, "observation_code": int(observation.code)}
             entry |= {"simulated": True} if observation.simulated else {}
+        if node.reply and node.reply.reasoning and not chain:
+            entry["reasoning"] = node.reply.reasoning
         entry |= {"child_count": len(node.children) if last else 1, "expand_num": node.visit if last else 0}
         chain.append(entry | ({"io_state": {}} if kind == "Action Input" else {}))
     return chain
@@ -153,6 +155,7 @@ def message_json(message: Message, parallel: bool) -> Json:
         body = {"role": "tool" if parallel else "function", "name": call.name, "content": message.content}
         return body | ({"tool_call_id": call.id} if parallel else {})
     turn: Json = {"role": message.role, "content": message.content}
+    turn |= {"reasoning_content": message.reasoning} if message.reasoning else {}
     if message.calls and parallel:
         turn["tool_calls"] = [{"id": c.id, "type": "function", "function": function(c)} for c in message.calls]
     elif message.calls:

@@ -9,9 +9,9 @@ from typing import Any
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_records
+from engine.core.finish import final_answer
 from engine.core.messages import Call
 from engine.core.tools import FINISH, GIVE_UP
-from engine.search.finish import final_answer
 from engine.toolbench.histories import read_history
 from engine.toolbench.subsets import query_id
 from engine.toolbench.trees import deepest, path_to, read_tree

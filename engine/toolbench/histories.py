@@ -42,7 +42,7 @@ def read_history(history: list[dict[str, Any]], *, compat: bool = False) -> list
             message = read_message(entry, {})
             unanswered = [replace(c, id=f"c{len(messages):05}{i:03}") for i, c in enumerate(message.calls)]
             content = None if compat and message.calls else message.content
-            messages.append(Message("assistant", content, tuple(unanswered)))
+            messages.append(replace(message, content=content, calls=tuple(unanswered)))
         elif entry["role"] in ("function", "tool"):
             messages.append(Message("tool", str(entry["content"]), answers=unanswered.pop(0)))
         elif entry["role"] in ("system", "user"):

@@ -58,13 +58,14 @@ class ApiEntry(Record):
 
 
 class Query(Record):
-    """`tools` (names of Python, OpenAPI or MCP tools) and `expected` (an exact answer) are Toolgrove's additions."""
+    """`tools` (names of Python, OpenAPI or MCP tools), `expected` and `exact` are Toolgrove's additions."""
 
     query_id: str
     query: str = Field(max_length=MAX_QUERY_CHARACTERS)
     api_list: Annotated[list[ApiEntry], Field(max_length=MAX_APIS)] | None = None
     tools: Annotated[list[str], Field(max_length=MAX_APIS)] | None = None
     expected: str | None = None
+    exact: bool = False
 
     @field_validator("query_id", mode="before")
     @classmethod

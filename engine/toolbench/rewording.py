@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.core.messages import Message
-from engine.core.tools import FINISH, ToolSpec
+from engine.core.tools import FINISH, GIVE_UP_TOOL, ToolSpec
 from engine.formats.pack import Pack, fill
 
 _TOOL_LIST = re.compile(r"^1\.[^\s:]+(?:: .*)?\n(?:\d+\.[^\s:]+(?:: .*)?\n)*", re.MULTILINE)
@@ -19,7 +19,11 @@ def reword_opening(system: str, query: str, pack: Pack) -> tuple[Message, ...]:
 
 
 def reword_tools(tools: Sequence[ToolSpec], pack: Pack) -> tuple[ToolSpec, ...]:
-    return tuple(pack.finish_tool() if tool.name == FINISH else _reword_tool(tool, pack) for tool in tools)
+    """The tool that ended an attempt gives way to that of the pack's protocol."""
+    recorded = {tool.name for tool in tools}
+    ending = FINISH if FINISH in recorded else GIVE_UP_TOOL
+    kept = [_reword_tool(tool, pack) for tool in tools if tool.name != ending]
+    return pack.offer(kept, dead_ends=ending == GIVE_UP_TOOL and ending in recorded)
 
 
 def _reword_tool(tool: ToolSpec, pack: Pack) -> ToolSpec:

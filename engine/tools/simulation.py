@@ -20,6 +20,7 @@ from engine.core.tools import Observation, ToolSpec
 MAX_EXAMPLES = 3
 MAX_TOKENS = 768
 TRIES = 3
+_MAX_REASONING_TOKENS = 4096
 _TEMPERATURE = 0.3
 _MAX_FIELDS = 24
 _MAX_ITEMS = 3
@@ -75,6 +76,8 @@ class Simulator:
                 seed=derive_seed(self._seed, key, attempt),
                 # Sixteen sessions spread over the replicas, and take few cache slots from the searches.
                 session=f"simulate {key[0]}",
+                calls="only",
+                reasoning_tokens=_MAX_REASONING_TOKENS,
             )
             try:
                 response = _response_in(await self._model.complete(request))

@@ -48,6 +48,13 @@ class Trial:
         return re.sub(r"[^\w .,@+-]+", "_", f"{self.number} - {', '.join(values)}")[:_MAX_LABEL].rstrip(" .")
 
 
+def _differs(key: str, stored: Any, now: Any) -> bool:
+    """A run's setting that the manifest lacks is no difference."""
+    if key == "defaults":
+        return any(now.get(name, value) != value for name, value in stored.items())
+    return stored != now
+
+
 class SweepStore:
     def __init__(self, location: str) -> None:
         self.folder = Folder(location)
@@ -63,7 +70,9 @@ class SweepStore:
             for name in (TRIALS, LOGS, TUNE_REPORT, TEST_REPORT):
                 self.folder.delete_folder(name)
         elif stored and self.trials():
-            changed = [name for name, value in stored["settings"].items() if identity.get(name, value) != value]
+            changed = [
+                name for name, value in stored["settings"].items() if _differs(name, value, identity.get(name, value))
+            ]
             if changed:
                 raise InputError(
                     f"{self.folder.name}: it holds a sweep that differs in {', '.join(changed)}; "
@@ -71,6 +80,11 @@ class SweepStore:
                 )
         self.folder.create(TRIALS)
         self._write(MANIFEST, {"created_by": __version__, "settings": identity})
+
+    def implies_finish(self) -> bool:
+        """Whether there are trials here of a sweep that names no protocol, and so offered Finish."""
+        defaults = ((self._read(MANIFEST) or {}).get("settings") or {}).get("defaults")
+        return bool(defaults and "protocol" not in defaults and self.trials())
 
     def place(self, *names: object) -> str:
         """The location of a subfolder."""

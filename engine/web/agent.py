@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 
 from engine.core.errors import InputError
+from engine.core.finish import final_answer
 from engine.core.model import Model
 from engine.core.task import Task, derive_seed
 from engine.core.tools import FINISH, GIVE_ANSWER, Environment, ToolSpec
@@ -15,7 +16,6 @@ from engine.runs.equipment import Equipment
 from engine.runs.finding import Finder, offered
 from engine.search.budget import Counts
 from engine.search.expand import Search
-from engine.search.finish import final_answer
 from engine.search.observer import Observer
 from engine.search.rules import Rules
 from engine.search.strategies import Outcome, solve, strategy_for
@@ -42,7 +42,7 @@ class Offer:
 
     @property
     def tools(self) -> list[ToolSpec]:
-        return [*(binding.spec for binding in self.task.bindings), self.pack.finish_tool()]
+        return list(self.pack.offer([binding.spec for binding in self.task.bindings], dead_ends=self.rules.dead_ends))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,15 +88,16 @@ class Agent:
             found = {hit.document.binding.address: hit.score for hit in hits[::-1] if hit.document.binding}
             scores = {binding.spec.name: found[binding.address] for binding in task.bindings}
         own, settings = self._rules, self._plan.settings
+        method, pack = question.method or settings.method, _pack_for(question, self._plan.pack)
         rules = replace(
             own,
+            dead_ends=strategy_for(method).dead_ends,
             budget=replace(
                 own.budget, depth=question.max_depth or own.budget.depth, model_calls=settings.max_query_count
             ),
             max_tokens=min(max_tokens or own.max_tokens, own.max_tokens),
             **question.model_dump(include={"seed", "temperature"}, exclude_none=True),
         )
-        method, pack = question.method or settings.method, _pack_for(question, self._plan.pack)
         return Offer(task=task, method=method, top_k=top_k, pack=pack, rules=rules, scores=scores)
 
     async def solve(self, offer: Offer, observer: Observer) -> Result:

@@ -2,20 +2,21 @@
 
 import random
 from dataclasses import replace
+from typing import Any
 
 from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import SchemaError
 
 from engine.core.errors import InputError, Outage, validated
+from engine.core.finish import answering, final_answer, partial_answer
 from engine.core.literals import dump
 from engine.core.messages import Call, Message, assistant
 from engine.core.model import Completion, Request
 from engine.core.task import derive_seed
-from engine.core.tools import FINISH, GIVE_ANSWER, ToolSpec
+from engine.core.tools import FINISH, ToolSpec
 from engine.formats.pack import Pack, fill
 from engine.runs.assembly import build_rules
 from engine.runs.plan import CHAT, Plan
-from engine.search.finish import final_answer, partial_answer
 from engine.web.chat_bodies import Chat, ChatTool, Function
 from engine.web.questions import MAX_TURNS, Question
 
@@ -25,35 +26,42 @@ NO_ANSWER = "I could not find an answer."
 class Exchange:
     """One completion by the bare model.
 
-    A model that is prompted through a format ends a task by calling `Finish`. Unless the client brings a `Finish`
-    of its own, that tool and the prompt pack's wording are added, and the call comes back as plain text.
+    The model gets the client's messages and tools, and nothing else. Only one that was taught to end with `Finish`
+    gets that tool and its pack's wording too, unless the client brings a `Finish`. That call comes back as text.
     """
 
     def __init__(self, chat: Chat, plan: Plan) -> None:
         self._chat = chat
         self._must_call = chat.tool_choice == "required" or isinstance(chat.tool_choice, ChatTool)
         offered = _offered(chat)
-        own_finish = any(tool.function.name == FINISH for tool in chat.tools or ())
-        self._worded = bool(offered) and not own_finish and plan.backbone != CHAT
+        self._ends_by_call = all(tool.function.name != FINISH for tool in chat.tools or ())
+        self._worded = bool(offered) and self._ends_by_call and plan.backbone != CHAT and not plan.pack.own
         messages = _messages(chat)
         opening = next((index for index, message in enumerate(messages) if message.role == "user"), None)
         if opening is None or any(message.role != "system" for message in messages[:opening]):
             raise InputError("messages: the first message after the system text must be the user's")
         rules = build_rules(plan)
+        asked = chat.max_completion_tokens or chat.max_tokens
+        # A client's limit covers the reasoning too.
+        spare = rules.reasoning_tokens if asked is None else min(asked - rules.max_tokens, rules.reasoning_tokens or 0)
         self.request = Request(
             messages=_worded(messages, opening, plan.pack) if self._worded else tuple(messages),
             tools=(*offered, plan.pack.finish_tool()) if self._worded and not self._must_call else offered,
             examples=plan.pack.exchanges() if self._worded else (),
             temperature=rules.temperature if chat.temperature is None else chat.temperature,
-            max_tokens=min(chat.max_completion_tokens or chat.max_tokens or rules.max_tokens, rules.max_tokens),
+            max_tokens=min(asked or rules.max_tokens, rules.max_tokens),
             seed=random.getrandbits(31) if chat.seed is None else derive_seed(chat.seed),
             session=f"chat-{derive_seed(messages[: opening + 1])}",
+            calls="required" if self._must_call else "optional",
+            reasoning=rules.reasoning if chat.reasoning is None else chat.reasoning,
+            reasoning_tokens=spare if asked is None or asked > rules.max_tokens else None,
         )
 
     def reply(self, completion: Completion) -> tuple[Message, str]:
         """The message for the client, and its `finish_reason`."""
         content, calls = completion.message.content, completion.message.calls if self.request.tools else ()
-        finish = next((call for call in calls if call.name == FINISH), None) if self._worded else None
+        reasoning = completion.message.reasoning
+        finish = next((call for call in calls if call.name == FINISH), None) if self._ends_by_call else None
         calls = tuple(call for call in calls if not (finish and call.name == FINISH))
         if self._must_call:
             calls = tuple(call for call in calls if any(tool.name == call.name for tool in self.request.tools))
@@ -63,9 +71,13 @@ class Exchange:
             content = final_answer(finish) if partial_answer(finish) else NO_ANSWER
         if calls:
             calls = calls[:1] if self._chat.parallel_tool_calls is False else calls
-            return assistant(content, *calls), "length" if completion.cut else "tool_calls"
+            return Message(
+                "assistant", content, calls, reasoning=reasoning
+            ), "length" if completion.cut else "tool_calls"
         text = until_stop(content or "", self._chat)
-        return assistant(text), "length" if completion.cut and text == (content or "") else "stop"
+        return Message("assistant", text, reasoning=reasoning), "length" if completion.cut and text == (
+            content or ""
+        ) else "stop"
 
 
 def until_stop(text: str, chat: Chat) -> str:
@@ -88,7 +100,9 @@ def _offered(chat: Chat) -> tuple[ToolSpec, ...]:
 
 
 def _spec(function: Function) -> ToolSpec:
-    schema = {"type": "object", "properties": {}, **(function.parameters or {})}
+    given = function.parameters or {}
+    implied: dict[str, Any] = {"type": "object", "properties": {}}
+    schema = {key: value for key, value in implied.items() if key not in given} | given
     try:
         Draft202012Validator.check_schema(schema, format_checker=FormatChecker(()))
     except SchemaError as error:
@@ -112,7 +126,8 @@ def _messages(chat: Chat) -> list[Message]:
                     Call(entry.function.name, given if isinstance(given, str) else dump(given), f"call{made:05}")
                 )
                 latest[entry.id] = calls[-1]
-            messages.append(assistant(message.text or (None if calls else ""), *calls))
+            content = message.text or (None if calls else "")
+            messages.append(Message("assistant", content, tuple(calls), reasoning=message.reasoning_content))
         elif message.role == "tool":
             if message.tool_call_id not in latest:
                 raise InputError(f"messages.{index}: its tool_call_id is that of no earlier call")
@@ -127,8 +142,7 @@ def _worded(messages: list[Message], opening: int, pack: Pack) -> tuple[Message,
         if message.role == "user":
             return replace(message, content=fill(pack.user, query=message.content))
         if message.role == "assistant" and not message.calls:
-            answer = dump({"return_type": GIVE_ANSWER, "final_answer": message.content})
-            return assistant(None, Call(FINISH, answer, f"done{index:05}"))
+            return assistant(None, replace(answering(message.content or ""), id=f"done{index:05}"))
         return message
 
     system = "\n".join([fill(pack.system, tools=""), *(message.content or "" for message in messages[:opening])])

@@ -35,6 +35,7 @@ class ToolCall(_Open):
 class ChatMessage(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[TextPart] | str | None = Field(None, description="Text only")
+    reasoning_content: str | None = Field(None, description="An earlier reply's, for a template that shows it")
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
@@ -62,6 +63,10 @@ class TextFormat(_Open):
     type: Literal["text"]
 
 
+class Switches(_Open):
+    enable_thinking: bool | None = None
+
+
 class Chat(_Open):
     model: str
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -75,6 +80,8 @@ class Chat(_Open):
     max_tokens: Tokens | None = None
     max_completion_tokens: Tokens | None = Field(None, description="Lowered to the service's --max_new_tokens")
     stop: Annotated[list[str], Field(max_length=4)] | str | None = None
+    reasoning_effort: str | None = Field(None, description="`none` switches reasoning off, and any other value on")
+    chat_template_kwargs: Switches | None = None
     search: Choices | None = Field(None, description="For the agent: its method, top_k and depth")
 
     # Ignoring these would give another kind of reply than the client expects.
@@ -82,3 +89,9 @@ class Chat(_Open):
     logprobs: Literal[False] | None = None
     response_format: TextFormat | None = None
     functions: None = Field(None, description="Use `tools`")
+
+    @property
+    def reasoning(self) -> bool | None:
+        if self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None

@@ -5,6 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter
@@ -96,7 +97,7 @@ async def _ask_agent(service: Service, chat: Chat) -> Response:
             # OpenAI's clients would send the request again, and with it calls that cannot be undone.
             refusal.headers["X-Should-Retry"] = "false"
             raise refusal from None
-    return reply(writer.whole(*ending, reasoning_content="".join(trace)))
+    return reply(writer.whole(replace(ending[0], reasoning="".join(trace)), *ending[1:]))
 
 
 async def _search(
@@ -105,7 +106,7 @@ async def _search(
     def changed(step: Step) -> None:
         if step.state == "done":
             seen = step.observation if step.code not in (Code.ANSWER, Code.GAVE_UP) else None
-            lines = [step.thought, step.name and f"{step.name} {step.arguments}", seen and f"→ {seen}"]
+            lines = [step.reasoning, step.thought, step.name and f"{step.name} {step.arguments}", seen and f"→ {seen}"]
             note("\n".join(filter(None, lines)) + "\n\n")
 
     offer = await service.agent.offer(question, chat.max_completion_tokens or chat.max_tokens)
@@ -125,8 +126,9 @@ class _Writer:
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": chat.model}
         self._with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
 
-    def whole(self, message: Message, reason: str, usage: Usage, **more: str) -> Json:
-        body: Json = {"role": "assistant", "content": message.content, **more}
+    def whole(self, message: Message, reason: str, usage: Usage) -> Json:
+        body: Json = {"role": "assistant", "content": message.content}
+        body |= {"reasoning_content": message.reasoning} if message.reasoning is not None else {}
         body |= {"tool_calls": _calls(message)} if message.calls else {}
         choice = {"index": 0, "message": body, "logprobs": None, "finish_reason": reason}
         return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(usage)}
@@ -138,7 +140,8 @@ class _Writer:
         return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
 
     def closing(self, message: Message, reason: str, usage: Usage) -> str:
-        chunks = [] if message.content is None else [self.delta(content=message.content)]
+        chunks = [self.delta(reasoning_content=message.reasoning)] if message.reasoning else []
+        chunks += [] if message.content is None else [self.delta(content=message.content)]
         chunks += [self.delta(tool_calls=[{"index": index, **call}]) for index, call in enumerate(_calls(message))]
         chunks.append(self.delta(reason))
         chunks += [self._chunk(choices=[], usage=_usage(usage))] if self._with_usage else []

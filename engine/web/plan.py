@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from engine.core.errors import InputError
 from engine.core.task import Task
-from engine.runs.assembly import settle_format
+from engine.runs.assembly import settle
 from engine.runs.cases import suite_tasks
 from engine.runs.corpus import Corpus, plan_corpus
 from engine.runs.plan import Plan, model_fields, plan_tools
@@ -39,7 +39,7 @@ def plan_service(settings: Settings, options: ServeOptions) -> tuple[ServicePlan
     if settings.tool_root_dir and not corpus:
         raise InputError("--tool_root_dir is too much to offer at once; name it with --corpus too")
     plan.overrides.check(binding.spec.name for binding in (corpus or template).bindings)
-    plan = plan_simulation(settle_format(plan), read=False)
+    plan = plan_simulation(settle(plan), read=False)
     if corpus and settings.simulate:
         plan = replace(plan, samples=corpus.samples())
     start_recording(plan)

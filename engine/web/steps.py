@@ -23,6 +23,7 @@ class Step(BaseModel):
     id: int = Field(description="Its place in the list")
     parent: int | None = Field(description="An earlier step, or null below the question")
     state: Literal["thinking", "calling", "done"] = "thinking"
+    reasoning: str | None = None
     thought: str | None = None
     name: str | None = None
     arguments: str | None = Field(None, description="As the model wrote them")
@@ -77,7 +78,7 @@ class Steps(Observer):
 
     def replied(self, reply: Message, usage: Usage) -> None:
         step = self._steps[-1]
-        step.thought, step.model_seconds = reply.content, self._lap()
+        step.reasoning, step.thought, step.model_seconds = reply.reasoning, reply.content, self._lap()
         step.prompt_tokens, step.cached_tokens, step.completion_tokens = usage.prompt, usage.cached, usage.completion
         if reply.calls:
             step.state, step.name, step.arguments = "calling", reply.calls[0].name, reply.calls[0].arguments

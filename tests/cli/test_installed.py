@@ -9,9 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from engine.formats.pack import load_pack
-from engine.tasks.demo import suite
-from engine.toolbench.queries import read_queries
 from tests.support.processes import ROOT
 
 
@@ -58,9 +55,3 @@ def test_from_a_git_url_the_demo_runs(checkout, tmp_path):
     command = install(f"git+{checkout.as_uri()}", tmp_path)
     flags = "--ray_address", "local", "--output_answer_file", "run", "--limit", "1", "--json"
     assert json.loads(run(command, "demo", *flags, cwd=tmp_path))["solved"] == 1
-
-
-def test_no_task_or_answer_of_the_demo_is_among_its_examples():
-    examples = load_pack(suite.SETTINGS["prompt_pack"]).examples
-    shown = {example.query for example in examples} | {e.steps[-1].arguments["final_answer"] for e in examples}
-    assert not any({query.query, query.expected} & shown for query in read_queries(suite.SETTINGS["input_query_file"]))

@@ -12,7 +12,7 @@ from engine.core.model import Completion
 from engine.core.tools import ToolSpec
 from engine.evaluation.calls.cases import BUNDLED_CASES, BUNDLED_FUNCTIONS, CallCase, read_cases, read_functions
 from engine.evaluation.calls.matching import match
-from engine.formats.hermes import parse_tagged_calls
+from engine.formats.dialects import HERMES, parse_calls
 from tests.support.scripted import answer, call, reply
 
 PROPERTIES = {"port": {"type": "string"}, "days": {"type": "number", "default": 1}, "extra": {}}
@@ -63,7 +63,7 @@ def test_outcomes(expected, completion, right):
 
 
 def test_a_broken_call_does_not_pass_for_no_call():
-    assert outcome([], parse_tagged_calls("<tool_call>tide Brest</tool_call>")) == "malformed"
+    assert outcome([], parse_calls("<tool_call>tide Brest</tool_call>", (), HERMES)) == "malformed"
 
 
 @pytest.mark.parametrize(
@@ -143,3 +143,8 @@ def test_a_faulty_case_is_named(tmp_path, record, cause):
     with pytest.raises(InputError) as raised:
         read_cases(path, [TIDE])
     assert str(raised.value).startswith(f"{path}: case 2: ") and cause in str(raised.value)
+
+
+def test_a_call_in_python_syntax_does_not_pass_for_no_call():
+    assert outcome([], Completion(Message("assistant", "[tide(port='Brest')]"))) == "malformed"
+    assert outcome([], parse_calls("[tide(port='Brest')]", (), HERMES)) == "unwanted_call"

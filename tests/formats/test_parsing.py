@@ -9,6 +9,7 @@ from engine.core.literals import dump
 from engine.core.messages import Call, assistant
 from engine.formats.base import FormatOptions
 from engine.formats.hermes import Hermes
+from engine.formats.reasoning import read_reply
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from tests.support.searching import PACK
@@ -17,7 +18,7 @@ FORMATS = {cls.__name__.lower(): cls(PACK, FormatOptions()) for cls in (ToolLlam
 
 
 def calls_in(name, text):
-    completion = FORMATS[name].parse(text)
+    completion = read_reply(FORMATS[name], text)
     return None if completion.problem else [(call.name, call.values()) for call in completion.message.calls]
 
 

@@ -4,51 +4,22 @@ import re
 import pytest
 
 import engine
-from engine.models.remote import endpoint
 from engine.models.remote.chat import alias
 from engine.models.remote.replies import read_message
-from tests.support import scripted
-from tests.support.servers import chat_reply, in_turn, tool_call
+from tests.support.servers import KEY, chat_reply, error, tool_call
 
-KEY = "sk-test-0123456789"
 FINISH = '{"return_type": "give_answer", "final_answer": "06:10"}'
 DONE = chat_reply(tool_calls=[tool_call("Finish", FINISH)])
-
-
-@pytest.fixture
-def ask(serve, tmp_path):
-    """Run one query against a server that gives these replies. Returns its record, its answer and the server."""
-
-    def run(*replies, query="When?", **settings):
-        server = serve(replies[0] if callable(replies[0]) else in_turn(*replies))
-        defaults = {"backbone_model": "chatgpt_function", "tools": [scripted.tide, scripted.depth], "openai_key": KEY}
-        result = engine.infer(
-            [query], output_answer_file=tmp_path / "run", local=True, base_url=server.url + "/v1", **defaults | settings
-        )
-        return result.records[0], result.ok and result.answer(0), server
-
-    return run
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """What the client would have waited."""
-    seen, real = [], endpoint.backoff
-    monkeypatch.setattr(endpoint, "backoff", lambda *arguments: seen.append(real(*arguments)) or 0)
-    return seen
-
-
-def error(status, message, headers=None, **fields):
-    return status, {"error": {"message": message, **fields}}, headers or {}
+STEP = chat_reply(tool_calls=[tool_call("tide", '{"port": "Brest"}')])
 
 
 def test_chat_sends_tools_and_counts_tokens(ask):
     record, answer, server = ask(chat_reply(tool_calls=[tool_call("tide", '{"port": "6\\" nail"}')]), DONE)
     assert server.paths[0] == "/v1/chat/completions"
     assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
-    assert [tool["function"]["name"] for tool in server.bodies[0]["tools"]] == ["tide", "depth", "Finish"]
+    assert [tool["function"]["name"] for tool in server.bodies[0]["tools"]] == ["tide", "depth"]
     assert "temperature" not in server.bodies[0]
-    assert json.loads(server.bodies[1]["messages"][-1]["content"])["response"] == 'high at 6" nail'
+    assert server.bodies[1]["messages"][-1]["content"] == 'high at 6" nail'
     counts = record.counts
     assert (counts.prompt_tokens, counts.cached_tokens, counts.completion_tokens) == (60, 40, 10)
     assert answer["win"] and answer["answer_generation"]["total_tokens"] == 70
@@ -61,15 +32,16 @@ def test_odd_arguments_and_ids_give_a_valid_history(ask):
         tool_call("tide", '{"port": "Ob', id="a"),
         {"function": {"name": "no such.tool", "arguments": None}},
     ]
-    record, _, server = ask(chat_reply(tool_calls=calls), chat_reply(content="Hm.", tool_calls=None), DONE)
-    _, _, sent, *results, thought = server.bodies[2]["messages"]
+    replies = chat_reply(tool_calls=calls), chat_reply(content="Hm.", tool_calls=None), DONE
+    record, _, server = ask(*replies, protocol="finish")
+    _, _, sent, *results, thought, nudge = server.bodies[2]["messages"]
     assert [json.loads(c["function"]["arguments"]) for c in sent["tool_calls"]] == [{"port": "Brest"}, {}, {}, {}]
     ids = [c["id"] for c in sent["tool_calls"]]
     assert len(set(ids)) == 4 and [r["tool_call_id"] for r in results] == ids
     assert re.fullmatch(r"[\w-]+", sent["tool_calls"][3]["function"]["name"])
     for result, text in zip(results, ["high at Brest", "required", "parse error", "No such function"], strict=True):
         assert text in result["content"]
-    assert thought == {"role": "assistant", "content": "Hm."}
+    assert thought == {"role": "assistant", "content": "Hm."} and nudge["role"] == "user"
     assert (record.counts.malformed, record.counts.invalid_calls, record.counts.invented_calls) == (1, 1, 1)
 
 
@@ -83,12 +55,12 @@ def test_names_that_the_api_refuses_get_reversible_aliases(ask):
 
     def call_all(body):
         names = [tool["function"]["name"] for tool in body["tools"]]
-        assert len(set(names)) == 4 and all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name) for name in names)
-        return DONE if len(body["messages"]) > 2 else chat_reply(tool_calls=[tool_call(n, "{}") for n in names[:3]])
+        assert len(set(names)) == 3 and all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name) for name in names)
+        return DONE if len(body["messages"]) > 1 else chat_reply(tool_calls=[tool_call(n, "{}") for n in names[:3]])
 
     names = ["x" * 70 + "1", "x" * 70 + "2", "marée"]
     _, answer, server = ask(call_all, tools=list(map(named, names)))
-    assert [json.loads(m["content"])["response"] for m in server.bodies[1]["messages"][3:]] == ["1", "2", "e"]
+    assert [m["content"] for m in server.bodies[1]["messages"][2:]] == ["1", "2", "e"]
     assert [node["description"] for node in answer["trys"][0]["chain"][:6:2]] == names
 
 
@@ -112,7 +84,7 @@ def test_legacy_functions(ask):
         call, chat_reply(function_call={"name": "Finish", "arguments": FINISH}), legacy_functions=True
     )
     assert "tools" not in server.bodies[0] and server.bodies[0]["functions"][0]["name"] == "tide"
-    sent, result = server.bodies[1]["messages"][2:]
+    sent, result = server.bodies[1]["messages"][1:]
     assert (sent["content"], sent["function_call"]["name"], result["role"]) == ("Look.", "tide", "function")
     assert record.final_answer == "06:10"
 
@@ -131,7 +103,7 @@ def test_completions_with_a_format(ask):
 
 def test_max_completion_tokens_from_then_on(ask):
     refusal = error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
-    _, _, server = ask(refusal, chat_reply(content="Hm."), DONE)
+    _, _, server = ask(refusal, STEP, DONE)
     assert [("max_tokens" in body, "max_completion_tokens" in body) for body in server.bodies] == [
         (True, False),
         (False, True),
@@ -160,7 +132,7 @@ def test_a_refused_request_is_not_retried(ask):
 
 def test_the_pool_passes_over_limited_and_dead_keys(ask, tmp_path):
     (tmp_path / "pool.json").write_text(json.dumps([{"api_key": k, "organization": "org"} for k in "abcd"]))
-    replies = error(429, "limit", {"Retry-After": "100"}), error(401, "revoked"), *[chat_reply(content="Hm.")] * 3, DONE
+    replies = error(429, "limit", {"Retry-After": "100"}), error(401, "revoked"), *[STEP] * 3, DONE
     record, _, server = ask(*replies, api_pool_file=tmp_path / "pool.json", openai_key=None)
     assert record.status == "answered"
     assert "".join(headers["Authorization"][-1] for headers in server.headers) == "abcdcd"
@@ -169,12 +141,12 @@ def test_the_pool_passes_over_limited_and_dead_keys(ask, tmp_path):
 
 def test_a_server_side_overflow_drops_old_steps(ask):
     def narrow(body):
-        if len(body["messages"]) > 5:
+        if len(body["messages"]) > 4:
             return error(400, "too long", code="context_length_exceeded")
         return (
-            DONE if "left out" in body["messages"][1]["content"] else chat_reply(tool_calls=[tool_call("tide", "{}")])
+            DONE if "left out" in body["messages"][0]["content"] else chat_reply(tool_calls=[tool_call("tide", "{}")])
         )
 
     record, _, server = ask(narrow)
     assert (record.status, record.counts.trimmed_prompts) == ("answered", 1)
-    assert server.bodies[-1]["messages"][1]["content"].startswith("When?")
+    assert server.bodies[-1]["messages"][0]["content"].startswith("When?")

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 FLAGS = [
@@ -18,7 +19,8 @@ FLAGS = [
 @contextmanager
 def chromium():
     path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    assert path, "these tests need chromium on PATH"
+    if not path:
+        pytest.skip("the pages are tested only where Chromium is on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
         yield browser

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine import Call, Completion, Message, observation
 from engine.core.model import Usage
+from engine.models.text import Text
 
 __all__ = ["depth", "tide"]
 
@@ -59,6 +60,18 @@ class Script:
         if isinstance(step, Exception):
             raise step
         return step
+
+
+class Texts:
+    """A text backend that gives these texts in order, and keeps the requests."""
+
+    def __init__(self, *texts):
+        self.texts = list(texts)
+        self.requests = []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        return Text(request.lead + self.texts.pop(0), Usage(10, 2))
 
 
 class Wanderer:

@@ -11,6 +11,7 @@ from engine.tools.toolbox import Toolbox
 from tests.support import scripted
 
 PACK = load_pack()
+OWN = PACK.settled(own=True)
 
 
 def toolbox(*functions, timeout=5):

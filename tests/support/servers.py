@@ -2,6 +2,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+KEY = "sk-test-0123456789"
+
 
 class Server:
     """A JSON server on loopback that keeps every request."""
@@ -52,6 +54,10 @@ def in_turn(*replies):
 def chat_reply(finish_reason="stop", **message):
     usage = {"prompt_tokens": 30, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 20}}
     return {"choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish_reason}], "usage": usage}
+
+
+def error(status, message, headers=None, **fields):
+    return status, {"error": {"message": message, **fields}}, headers or {}
 
 
 def tool_call(name, arguments, id="x"):

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from engine.core.errors import InputError, Outage
 from engine.core.tools import Code, Effect, ToolSpec, Unsent
-from engine.search.validation import check_arguments
+from engine.core.validation import check_arguments
 from engine.tools.foreign_schemas import Converter, References
 from engine.tools.mcp import connection, source
 from engine.tools.mcp.listing import list_mcp

@@ -6,7 +6,7 @@ import pytest
 
 from engine.core.errors import InputError
 from engine.core.tools import Code, Effect, Unsent
-from engine.search.validation import check_arguments
+from engine.core.validation import check_arguments
 from engine.tools.openapi import source
 from engine.tools.openapi.listing import list_openapi
 from tests.support.harbour import KEY, serving, web_service

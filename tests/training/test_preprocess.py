@@ -55,7 +55,7 @@ def test_each_prompt_is_the_one_that_the_search_sent(searched, out, name, kind):
     assert [row.prompt for row in rows] == [Prompter(format).prompt(request) for request in requests[2:]]
     assert ["Earlier attempts" in row.prompt for row in rows] == [True, False, False]
     assert rows[1].reply == format.supervise(DEPTH.message)
-    assert (read_header(out).format, read_header(out).pack) == (name, load_pack())
+    assert (read_header(out).format, read_header(out).pack) == (name, load_pack().settled(own=False))
 
 
 def test_a_model_gives_its_chat_template_and_its_control_tokens(searched, out):
@@ -175,7 +175,7 @@ def test_a_damaged_file_is_counted_and_named(searched, cli, out):
         ("--tool_data_dir RUN/none --dry_run", "there is no answer file with DFS_woFilter_w2"),
         ("--tool_data_dir RUN --dry_run --method CoT@1", "there is no answer file with CoT@1"),
         ("--tool_data_dir RUN --dry_run --compat toolbench --pairs", "has no place for --pairs"),
-        ("--tool_data_dir RUN --dry_run --format native", "needs a model with a chat template"),
+        ("--tool_data_dir RUN --dry_run --format native", "needs --model_path"),
         ("--tool_data_dir RUN --dry_run --pass_rate_file a b", "one file for each folder"),
         ("--tool_data_dir RUN --dry_run --limit 0", "limit: Input should be greater"),
         ("--task maths --dry_run --pairs", "go together"),

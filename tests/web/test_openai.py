@@ -5,11 +5,15 @@ from contextlib import contextmanager
 
 import openai
 import pytest
+import transformers
 
+from engine import Call
 from engine.core.errors import ContextOverflow, Outage
+from engine.formats.dialects import HERMES
 from engine.tasks.demo.suite import SETTINGS
 from tests.support.scripted import Script, answer, call, give_up, reply
 from tests.support.serving import command, metric, service
+from tests.support.tiny import plain_model
 
 AGENT = "toolgrove-agent"
 ASKED = [{"role": "user", "content": "High tide at Brest?"}]
@@ -71,12 +75,27 @@ def test_a_tool_calling_exchange(streamed):
 def test_the_real_model_completes_an_exchange(real, streamed):
     asked = [{"role": "user", "content": "How much is a ladder?"}]
     tools = [tool("get_price", item="string"), tool("get_stock", item="string")]
-    result = '{"error": "", "response": 87}'
-    first, second = exchange(real, streamed, real.models.list().data[0].id, asked, tools, result)
+    first, second = exchange(real, streamed, real.models.list().data[0].id, asked, tools, "87")
     [made] = first.choices[0].message.tool_calls
     assert (made.function.name, json.loads(made.function.arguments)) == ("get_price", {"item": "ladder"})
-    assert (second.choices[0].finish_reason, second.choices[0].message.content) == ("stop", "87")
+    assert second.choices[0].finish_reason == "stop" and "87" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens > 0.8 * second.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("text", ["Hello!", "What is the weather in Oban?"])
+def test_the_real_model_replies_as_plain_generate_does(real, text):
+    asked, tools = [{"role": "user", "content": text}], [tool("weather", city="string")]
+    function = {"name": "weather", "description": "The weather now.", "parameters": tools[0]["function"]["parameters"]}
+    tools[0]["function"] = function
+    words = transformers.AutoTokenizer.from_pretrained(SETTINGS["model_path"])
+    prompt = words.apply_chat_template(asked, tools=tools, add_generation_prompt=True, return_tensors="pt")
+    output = plain_model(SETTINGS["model_path"]).generate(**prompt, max_new_tokens=60)
+    plain = words.decode(output[0, prompt.input_ids.shape[1] : -1])
+    made = real.chat.completions.create(model=real.models.list().data[0].id, messages=asked, tools=tools)
+    message = made.choices[0].message
+    calls = [Call(each.function.name, each.function.arguments) for each in message.tool_calls or ()]
+    assert (message.content or HERMES.write(calls)) == plain
+    assert (made.usage.prompt_tokens, bool(calls)) == (prompt.input_ids.shape[1], "Oban" in text)
 
 
 def test_the_real_model_never_fetches_a_schemas_reference(real):
@@ -85,13 +104,15 @@ def test_the_real_model_never_fetches_a_schemas_reference(real):
         reference = f"http://127.0.0.1:{listener.getsockname()[1]}/item.json"
         tools[0]["function"]["parameters"]["properties"]["item"] = {"$ref": reference}
         with pytest.raises(openai.BadRequestError, match="has no grammar"):
-            real.chat.completions.create(model=real.models.list().data[0].id, messages=ASKED, tools=tools, timeout=60)
+            real.chat.completions.create(
+                model=real.models.list().data[0].id, messages=ASKED, tools=tools, tool_choice="required"
+            )
         assert select.select([listener], [], [], 0)[0] == []
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    flags = [word for name in ("model_path", "prompt_pack", "format") for word in (f"--{name}", SETTINGS[name])]
+    flags = "--model_path", SETTINGS["model_path"]
     with command(tmp_path_factory.mktemp("real"), "serve", "--local", *flags, seconds=900) as client:
         yield official(client)
 

@@ -14,8 +14,8 @@ from engine.core.files import read_records
 from engine.core.literals import dump, read_literal
 from engine.core.messages import Call
 from engine.core.tools import FINISH, ToolSpec
+from engine.core.validation import check_arguments
 from engine.formats.calls import read_call
-from engine.search.validation import check_arguments
 
 BUNDLED_CASES = Path(__file__).with_name("suite") / "cases.jsonl"
 BUNDLED_FUNCTIONS = BUNDLED_CASES.with_name("functions.jsonl")

@@ -48,7 +48,7 @@ class Judge:
         messages = (Message("system", _SYSTEM), Message("user", text))
         try:
             completion = await self._model.complete(
-                Request(messages, choices=("yes", "no"), temperature=0, max_tokens=_MAX_TOKENS)
+                Request(messages, choices=("yes", "no"), temperature=0, max_tokens=_MAX_TOKENS, reasoning_tokens=4096)
             )
         except Exception as error:
             raise JudgeError(one_line(error)) from None

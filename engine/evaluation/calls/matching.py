@@ -1,6 +1,5 @@
 """Compare a reply with the calls that a case expects: exactly first, and then by a judge if there is one."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Sequence
@@ -10,8 +9,9 @@ from typing import Any, Literal
 from engine.core.messages import Call
 from engine.core.model import Completion
 from engine.core.tools import FINISH, ToolSpec
+from engine.core.validation import check_arguments
 from engine.evaluation.calls.cases import CallCase
-from engine.search.validation import check_arguments
+from engine.formats.dialects import parse_calls
 
 Outcome = Literal[
     "exact",
@@ -32,13 +32,6 @@ UNDECIDED: tuple[Outcome, ...] = ("failed", "judge_error")
 #: Whether the second call would serve the case as well as the first, the expected one.
 Equivalent = Callable[[CallCase, Call, Call], Awaitable[bool]]
 
-# A call that a server or a format did not recognise comes back as text. It must not pass for "no call".
-_UNREAD_CALL = re.compile(
-    r"""</?tool_call\b|<function[=_ >]|\[TOOL_CALLS\]|<\|python_tag\|>|^[ \t]*+Action Input:"""
-    r"""|["']tool_calls["']\s*+:\s*+\[\s*+\{|["']name["']\s*+:[^{}]{1,200}["'](?:arguments|parameters)["']\s*+:""",
-    re.MULTILINE,
-)
-
 
 def made_calls(completion: Completion) -> tuple[Call, ...]:
     """Finish is how a reply makes no call, and a search would run nothing after it."""
@@ -49,7 +42,7 @@ async def match(case: CallCase, completion: Completion, equivalent: Equivalent |
     """Only arguments are ever judged: the names and the number of calls must be right, and each call valid."""
     if completion.cut:
         return "cut"
-    if _is_malformed(completion):
+    if _is_malformed(completion, case.tools):
         return "malformed"
     calls, tools = made_calls(completion), {tool.name: tool for tool in case.tools}
     if any(call.name not in tools for call in calls):
@@ -67,15 +60,18 @@ async def match(case: CallCase, completion: Completion, equivalent: Equivalent |
     return "semantic" if _can_pair(fits) else "wrong_arguments"
 
 
-def _is_malformed(completion: Completion) -> bool:
+def _is_malformed(completion: Completion, tools: Sequence[ToolSpec]) -> bool:
+    """A call that a model of the user's own left as text must not pass for making no call."""
     message = completion.message
     try:
         for call in message.calls:
             call.values()
     except ValueError:
         return True
-    text = (message.content or "").strip()
-    return bool(completion.problem) or not (message.calls or (text and not _UNREAD_CALL.search(text)))
+    if completion.problem or message.calls:
+        return bool(completion.problem)
+    read = parse_calls(message.content or "", tools)
+    return bool(read.problem or read.message.calls or not read.message.content)
 
 
 def _without(calls: Sequence[Call], others: Sequence[Call], tools: dict[str, ToolSpec]) -> list[Call]:

@@ -16,7 +16,7 @@ from engine.evaluation.calls.contenders import model_name
 from engine.evaluation.calls.judge import Judge, JudgeError
 from engine.evaluation.calls.matching import made_calls, match
 from engine.evaluation.calls.results import CallResults, Reply
-from engine.runs.assembly import build_model, build_rules, settle_format
+from engine.runs.assembly import build_model, build_rules, settle
 from engine.runs.episode import DEFAULT_IN_FLIGHT
 from engine.runs.plan import Plan, model_fields, plan_tools
 from engine.runs.settings import Settings
@@ -65,10 +65,12 @@ def _plan(name: str, settings: Settings) -> Plan:
     try:
         # The date goes into every format's system text alike, so the hermes format does not add its own.
         plan = replace(plan_tools(settings.model_copy(update={"today": None})), **model_fields(settings))
-        plan = settle_format(plan)
+        plan = settle(plan)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    return plan if settings.prompt_pack else replace(plan, pack=plan.pack.model_copy(update={"system": _SYSTEM}))
+    if settings.prompt_pack or plan.pack.own:
+        return plan
+    return replace(plan, pack=plan.pack.model_copy(update={"system": _SYSTEM}))
 
 
 async def _ask_all(plan: Plan, cases: Sequence[CallCase], today: datetime.date) -> list[Completion | Exception]:
@@ -76,15 +78,18 @@ async def _ask_all(plan: Plan, cases: Sequence[CallCase], today: datetime.date) 
     pack, rules, examples = plan.pack, build_rules(plan), plan.pack.exchanges()
 
     async def ask(case: CallCase) -> Completion | Exception:
-        system, question = pack.opening(case.question, "")
+        *system, question = pack.opening(case.question, "")
+        lines = [*((message.content or "").rstrip() for message in system), f"Today is {today:%A}, {today}."]
         request = Request(
-            (Message("system", f"{(system.content or '').rstrip()}\nToday is {today:%A}, {today}."), question),
-            tools=(*case.tools, pack.finish_tool()),
+            (Message("system", "\n".join(lines)), question),
+            tools=pack.offer(case.tools),
             examples=examples,
             temperature=rules.temperature,
             max_tokens=rules.max_tokens,
             seed=derive_seed(rules.seed, case.id),
             session=case.id,
+            reasoning=rules.reasoning,
+            reasoning_tokens=rules.reasoning_tokens,
         )
         try:
             return await model.complete(request)

@@ -1,18 +1,21 @@
 """One request while it is being generated: its tokens, how the next is chosen, and when it ends."""
 
-import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from engine.core.model import Usage
 from engine.models.local.constraint import Constraint
-from engine.models.text import Text, TextRequest
+from engine.models.local.sampling import Sampler
+from engine.models.text import Reasoning, Text, TextRequest
 
 
 class Generation:
+    """The reply starts with the tokens of `lead`. `closing` are those that end reasoning which has spent its budget."""
+
     def __init__(
         self,
         request: TextRequest,
@@ -22,18 +25,25 @@ class Generation:
         constraint: Constraint | None,
         decode: Callable[[list[int]], str],
         end_tokens: Collection[int],
+        sampler: Sampler,
+        lead: Sequence[int] = (),
+        closing: Sequence[int] = (),
     ) -> None:
         self.future: Future[Text] = Future()
         self.session = request.session
-        self.tokens = list(prompt)
+        self.tokens = [*prompt, *lead]
         #: The last token of a prompt is always computed, since its logits are needed.
-        self.reusable = np.array(prompt[:-1], np.int32)
-        self.limit = len(prompt) + max_tokens
+        self.reusable = np.array(self.tokens[:-1], np.int32)
+        #: The most tokens that there can be, with all the reasoning.
+        self.limit = len(prompt) + max_tokens + (request.reasoning.tokens + len(closing) if request.reasoning else 0)
         self.cached = 0
         self.done = False
         self._start = len(prompt)
-        self._temperature = request.temperature
-        self._random = random.Random(request.seed)
+        self._max_tokens = max_tokens
+        self._end = len(prompt) + max_tokens
+        self._reasoning = request.reasoning
+        self._closing = closing
+        self._sampler = sampler
         self._constraint = constraint
         self._decode = decode
         self._end_tokens = end_tokens
@@ -41,12 +51,12 @@ class Generation:
         self._stop_window = max((len(stop.encode()) + 1 for stop in self._stop), default=0)
         self._cut = False
         if constraint:
-            self.tokens += constraint.forced(max_tokens - 1)
+            self.tokens += constraint.forced(max_tokens - len(lead) - 1)
 
     def advance(self, logits: torch.Tensor) -> None:
         """Choose a token from the logits that follow `tokens`, and add those that the grammar then forces."""
         constraint = self._constraint
-        token = self._sample(constraint.restrict(logits) if constraint else logits)
+        token = self._sampler.choose(constraint.restrict(logits) if constraint else logits, self.tokens)
         if token in self._end_tokens:
             self.done = True
             return
@@ -56,10 +66,31 @@ class Generation:
             self.tokens += constraint.forced(self.limit - len(self.tokens))
             self.done = constraint.complete
         elif self._stop:
-            tail = self._decode(self.tokens[max(self._start, len(self.tokens) - self._stop_window) :])
+            tail = self._tail(self._stop_window)
             self.done = any(stop in tail for stop in self._stop)
-        if not self.done and len(self.tokens) >= self.limit:
+        if self._reasoning and not self.done:
+            self._follow(self._reasoning)
+        if not self.done and len(self.tokens) >= self._end:
             self.done = self._cut = True
+
+    def _follow(self, reasoning: Reasoning) -> None:
+        """Keep reasoning to its budget. The reply's own tokens count from where it ends."""
+        open, close = reasoning.markers.open, reasoning.markers.close
+        if not reasoning.begun:
+            start = self._tail(len(self.tokens)).lstrip()
+            if not start.startswith(open):
+                self._reasoning = reasoning if open.startswith(start) else None
+                return
+            self._reasoning = replace(reasoning, begun=True)
+        self._end = self.limit
+        if close not in self._tail(len(close.encode())):
+            if len(self.tokens) - self._start < reasoning.tokens:
+                return
+            self.tokens += self._closing[: self.limit - len(self.tokens)]
+        self._reasoning, self._end = None, min(self.limit, len(self.tokens) + self._max_tokens)
+
+    def _tail(self, count: int) -> str:
+        return self._decode(self.tokens[max(self._start, len(self.tokens) - count) :])
 
     def verify(self, logits: torch.Tensor, draft: list[int]) -> int:
         """Advance for as long as the chosen tokens are those of `draft`, which was fed after `tokens`.
@@ -76,16 +107,10 @@ class Generation:
             if self.done or kept < len(added):
                 return start + kept
 
-    def _sample(self, logits: torch.Tensor) -> int:
-        if self._temperature == 0:
-            return int(logits.numpy().argmax() if logits.is_cpu and logits.dtype == torch.float32 else logits.argmax())
-        cumulative = torch.softmax(logits.double() / self._temperature, 0).cumsum(0)
-        return int(torch.searchsorted(cumulative, cumulative[-1] * self._random.random(), right=True))
-
     def result(self) -> Text:
         output = self.tokens[self._start :]
         closing = self._constraint.close() if self._cut and self._constraint else []
         text = self._decode(output + closing)
         for stop in self._stop:
             text = text.partition(stop)[0]
-        return Text(text, Usage(self._start, len(output), self.cached), self._cut)
+        return Text(text, Usage(self._start, len(output), min(self.cached, self._start)), self._cut)

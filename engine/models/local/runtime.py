@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from engine.models.local.cache import PrefixCache
 from engine.models.local.constraint import Grammars
 from engine.models.local.generation import Generation
 from engine.models.local.loading import default_cache_bytes
+from engine.models.local.sampling import Sampler
 from engine.models.local.scheduler import Scheduler
 from engine.models.local.selection import choose_runner
 from engine.models.text import Text, TextRequest
@@ -73,6 +75,7 @@ class LocalRuntime:
         self.cache = PrefixCache(self.runner.new_state, bound, context)
         self._context = context
         self._vocabulary = model.config.get_text_config().vocab_size
+        self._decoding = model.generation_config
         ends = getattr(model.generation_config, "eos_token_id", None)
         ends = [self._tokenizer.hf.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         self._end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
@@ -83,7 +86,8 @@ class LocalRuntime:
             raise Outage("the model has been closed")
         generation = self._prepare(request)
         self._inbox.put(generation)
-        return await asyncio.wrap_future(generation.future)
+        runner = type(self.runner).__name__.removesuffix("Runner").lower()
+        return replace(await asyncio.wrap_future(generation.future), runner=runner)
 
     def _prepare(self, request: TextRequest) -> Generation:
         if len(request.prompt) > self._context * _MAX_CHARACTERS_PER_TOKEN:
@@ -97,10 +101,24 @@ class LocalRuntime:
             )
         if request.grammar and self._grammars is None:
             self._grammars = Grammars(self._tokenizer.hf, self._vocabulary, self._end_tokens)
+        max_tokens = min(request.max_tokens, self._context - len(prompt))
+        lead, closing = [], []
+        if request.lead:
+            # Half of the reply's tokens are left for the calls.
+            whole = self._tokenizer.encode(request.prompt + request.lead)
+            prompt, lead = whole[: len(prompt)], whole[len(prompt) :][: max_tokens // 2]
+        if reasoning := request.reasoning:
+            closing = self._tokenizer.hf.encode(reasoning.markers.close, add_special_tokens=False)
+            room = self._context - len(prompt) - max_tokens - len(closing)
+            fitted = replace(reasoning, tokens=min(reasoning.tokens, room)) if room >= 0 else None
+            request = replace(request, reasoning=fitted)
         return Generation(
             request,
             prompt,
-            max_tokens=min(request.max_tokens, self._context - len(prompt)),
+            max_tokens=max_tokens,
+            sampler=Sampler(request, self._decoding),
+            lead=lead,
+            closing=closing,
             constraint=self._grammars.start(request.grammar) if request.grammar and self._grammars else None,
             decode=self._tokenizer.decode,
             end_tokens=self._end_tokens,

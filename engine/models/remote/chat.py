@@ -1,47 +1,127 @@
 """`/chat/completions` with `tools`, or with the older `functions`."""
 
 import hashlib
+import json
 import re
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+from engine.core.errors import ContextOverflow
 from engine.core.literals import dump
 from engine.core.messages import Call, Message
-from engine.core.model import Completion, Request
+from engine.core.model import RETRY_TEMPERATURE, Completion, Request
 from engine.core.tools import ToolSpec
-from engine.models.remote.endpoint import Endpoint
-from engine.models.remote.replies import read_message, read_usage
+from engine.formats.dialects import parse_calls
+from engine.formats.turns import alternating, answered, one_call_each, without_system
+from engine.models.remote.endpoint import Endpoint, Refused
+from engine.models.remote.replies import check_not_empty, read_message, read_usage, with_extras, without_reasoning
+from engine.models.remote.schemas import acceptable
+from engine.models.remote.truncation import Truncation
+
+Json = dict[str, Any]
 
 MAX_TOOLS = 128
 _MAX_NAME = 64
 _NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
+def _without_extras(turns: list[Message]) -> list[Message]:
+    return [replace(m, extra="", calls=tuple(replace(call, extra="") for call in m.calls)) for m in turns]
+
+
+# What a server may need done to a conversation, each with the words of a refusal that it can answer.
+# A rule about the order of turns is worded in too many ways to list.
+_REMEDIES = {
+    one_call_each: "single tool.call|one tool.call|parallel",
+    without_system: "system (role|message|prompt|instruction)|developer instruction",
+    alternating: "",
+    _without_extras: "reasoning|thinking|extra|unsupported|unknown|unrecognized|not permitted",
+}
+
+
 class RemoteChat:
-    def __init__(self, endpoint: Endpoint, model: str, *, legacy: bool = False) -> None:
+    """Learns what the server needs from its refusals. `carry_on` is what the user says after a reply without a call."""
+
+    def __init__(self, endpoint: Endpoint, model: str, *, legacy: bool = False, carry_on: str | None = None) -> None:
         self._endpoint = endpoint
         self._model = model
         self._legacy = legacy
+        self._carry_on = carry_on
+        self._needed: set[Any] = set()
+        self._reasons = False
+        self._truncation = Truncation()
 
     async def complete(self, request: Request) -> Completion:
-        turns = _answered(request.turns())
-        body: dict[str, Any] = {
+        """A server has one limit for reasoning and reply, so the budget is added once the model is seen to reason."""
+        budget = (request.reasoning_tokens or 0) if request.reasoning is not False else 0
+        added = budget if self._reasons or request.reasoning else 0
+        try:
+            body, reply = await self._post(request, request.max_tokens + added)
+        except ContextOverflow:
+            if not added:
+                raise
+            body, reply = await self._post(request, request.max_tokens)
+        choice, usage = reply["choices"][0], read_usage(reply)
+        cut, given = choice.get("finish_reason") == "length", choice.get("message") or {"content": choice["text"]}
+        names = {alias(tool.name): tool.name for tool in request.tools}
+        message = without_reasoning(read_message(given, names))
+        if message.reasoning or ((reply.get("usage") or {}).get("completion_tokens_details") or {}).get(
+            "reasoning_tokens"
+        ):
+            self._reasons = True
+            if cut and budget and not added:
+                return await self.complete(request)
+        check_not_empty(choice, message.content or message.calls, "--max_new_tokens or --max_reasoning_tokens")
+        problem = None
+        if request.tools and message.content and not message.calls:
+            read = parse_calls(message.content, [replace(tool, name=alias(tool.name)) for tool in request.tools])
+            calls = tuple(replace(call, name=names.get(call.name, call.name)) for call in read.message.calls)
+            message, problem = replace(message, content=read.message.content, calls=calls), read.problem
+        truncated = self._truncation.seen(request.session, [body.get("tools"), *body["messages"]], usage.prompt)
+        return Completion(with_extras(message, given), usage, problem, cut=cut, truncated=truncated)
+
+    async def _post(self, request: Request, max_tokens: int) -> tuple[Json, Json]:
+        """Returns the body and its reply. A remedy is kept only if the server took the request with it."""
+        needed = set(self._needed)
+        while True:
+            body = self._body(request, max_tokens, needed)
+            try:
+                reply = await self._endpoint.post("/chat/completions", body)
+            except Refused as refusal:
+                fitting = (remedy for remedy, words in _REMEDIES.items() if re.search(words, str(refusal), re.I))
+                remedy = next((r for r in fitting if self._body(request, max_tokens, needed | {r}) != body), None)
+                if remedy is None:
+                    raise
+                needed.add(remedy)
+            else:
+                self._needed |= needed
+                return body, reply
+
+    def _body(self, request: Request, max_tokens: int, needed: set[Any]) -> Json:
+        turns = answered(request.turns())
+        if turns[-1].role == "assistant" and self._carry_on:
+            turns.append(Message("user", self._carry_on))
+        for remedy in _REMEDIES:
+            turns = remedy(turns) if remedy in needed else turns
+        body: Json = {
             "model": self._model,
-            "messages": _legacy_messages(turns) if self._legacy else list(map(_message, turns)),
-            "max_tokens": request.max_tokens,
+            "messages": _legacy_messages(turns) if self._legacy else _messages(turns),
+            "max_tokens": max_tokens,
             "seed": request.seed,
+            "temperature": RETRY_TEMPERATURE if request.temperature is None and request.retry else request.temperature,
         }
-        if request.temperature is not None:
-            body["temperature"] = request.temperature
+        if request.reasoning is not None:
+            body["chat_template_kwargs"] = {"enable_thinking": request.reasoning, "thinking": request.reasoning}
+            body["reasoning_effort"] = "medium" if request.reasoning else "none"
         functions = list(map(_function, request.tools))
         if functions and self._legacy:
             body["functions"] = functions
         elif functions:
             body["tools"] = [{"type": "function", "function": function} for function in functions]
-        reply = await self._endpoint.post("/chat/completions", body)
-        choice = reply["choices"][0]
-        names = {alias(tool.name): tool.name for tool in request.tools}
-        message = read_message(choice.get("message") or {}, names)
-        return Completion(message, read_usage(reply), cut=choice.get("finish_reason") == "length")
+            only = {"type": "function", "function": {"name": functions[0]["name"]}} if len(functions) == 1 else None
+            body["tool_choice"] = None if request.calls == "optional" else only or "required"
+        return body
 
     async def aclose(self) -> None:
         await self._endpoint.aclose()
@@ -57,7 +137,7 @@ def alias(name: str) -> str:
 
 
 def _function(tool: ToolSpec) -> dict[str, Any]:
-    return {**tool.schema(), "name": alias(tool.name)}
+    return {**tool.schema(), "name": alias(tool.name), "parameters": acceptable(tool.parameters)}
 
 
 def _call(call: Call) -> dict[str, Any]:
@@ -65,36 +145,33 @@ def _call(call: Call) -> dict[str, Any]:
     return {"name": alias(call.name), "arguments": dump(call.values_or_empty())}
 
 
-def _answered(turns: list[Message]) -> list[Message]:
-    """The API wants a result for every call, and the Finish that ends an example has none."""
-    answered = {message.answers.id for message in turns if message.answers}
-    result = []
+def _messages(turns: list[Message]) -> list[Json]:
+    """A call that came with a provider's own fields goes back under its own id too, if no other call has that."""
+    extras = {call.id: json.loads(call.extra or "{}") for message in turns for call in message.calls}
+    uses = Counter(str(extra.get("id")) for extra in extras.values())
+    ids = {ours: extra["id"] for ours, extra in extras.items() if "id" in extra and uses[str(extra["id"])] == 1}
+    messages = []
     for message in turns:
-        result.append(message)
-        result += [Message("tool", "{}", answers=call) for call in message.calls if call.id not in answered]
-    return result
-
-
-def _message(message: Message) -> dict[str, Any]:
-    if message.answers:
-        return {"role": "tool", "tool_call_id": message.answers.id, "content": message.content}
-    if message.calls:
-        calls = [{"id": call.id, "type": "function", "function": _call(call)} for call in message.calls]
-        return {"role": "assistant", "content": message.content, "tool_calls": calls}
-    return {"role": message.role, "content": message.content or ""}
-
-
-def _legacy_messages(turns: list[Message]) -> list[dict[str, Any]]:
-    """A legacy message holds one call, so each call goes directly before its result."""
-    messages: list[dict[str, Any]] = []
-    thought = None
-    for message in turns:
+        turn: Json = {"role": message.role, "content": message.content if message.calls else message.content or ""}
+        if message.answers:
+            turn["tool_call_id"] = ids.get(message.answers.id, message.answers.id)
         if message.calls:
-            thought = message.content
-        elif call := message.answers:
-            messages.append({"role": "assistant", "content": thought, "function_call": _call(call)})
-            messages.append({"role": "function", "name": alias(call.name), "content": message.content})
-            thought = None
+            turn["tool_calls"] = [
+                {**extras[call.id], "id": ids.get(call.id, call.id), "type": "function", "function": _call(call)}
+                for call in message.calls
+            ]
+        messages.append(turn | json.loads(message.extra or "{}"))
+    return messages
+
+
+def _legacy_messages(turns: list[Message]) -> list[Json]:
+    """A legacy message holds one call."""
+    messages = []
+    for message in one_call_each(turns):
+        if message.calls:
+            messages.append({"role": "assistant", "content": message.content, "function_call": _call(message.calls[0])})
+        elif message.answers:
+            messages.append({"role": "function", "name": alias(message.answers.name), "content": message.content})
         else:
-            messages.append(_message(message))
+            messages.append({"role": message.role, "content": message.content or ""})
     return messages

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import openai
 
@@ -15,12 +15,28 @@ from engine.core.literals import encodable
 from engine.core.retry import MAX_WAIT, backoff
 from engine.models.remote.keys import Credential
 
-# How OpenAI, vLLM, SGLang and llama.cpp word a prompt that is too long.
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
-_UNSUPPORTED = re.compile(r"unsupported|not supported|unrecognized|unknown|not permitted|not accepted", re.I)
+# How OpenAI, Anthropic, Google, vLLM, SGLang and llama.cpp word a prompt that is too long.
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window|limit)|maximum (model|prompt) length|(prompt|input) is too long"
+    r"|exceeds? the maximum number of tokens|too many input tokens",
+    re.IGNORECASE,
+)
+_UNSUPPORTED = re.compile(
+    r"unsupported|not support|unrecogni[sz]ed|unknown|unexpected|deprecated|extra_forbidden|\bonly\b"
+    r"|not (permitted|accepted|allowed)|invalid (value|parameter|argument|tool_choice)",
+    re.IGNORECASE,
+)
+# llama.cpp gives status 500 when a chat template refuses the turns.
+_TEMPLATE_REFUSAL = re.compile(r"must alternate|raise_exception|jinja", re.IGNORECASE)
+# A request can do without these.
+_DISPENSABLE = ("temperature", "seed", "tool_choice", "reasoning_effort", "chat_template_kwargs")
 
 
-@dataclass(slots=True)
+class Refused(Outage):
+    """The server will not take the request as it is."""
+
+
+@dataclass(slots=True, eq=False)
 class _Key:
     client: openai.AsyncOpenAI
     ready_at: float = 0.0
@@ -48,26 +64,38 @@ class Endpoint:
         self._renamed: dict[str, str | None] = {}
 
     async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        """Return the reply's JSON, which has at least one choice."""
-        body = json.loads(encodable(json.dumps(body, ensure_ascii=False)))
+        """Return the reply's JSON, whose first choice has a message or a text. A field that is None is not sent.
+
+        Raises `ContextOverflow`, `Refused` or `Outage`.
+        """
+        body = json.loads(encodable(json.dumps({k: v for k, v in body.items() if v is not None}, ensure_ascii=False)))
         attempt = 0
+        # A 403 may be about this request alone, as when it is flagged, so the key stays in the pool.
+        forbidden: dict[_Key, str] = {}
         while True:
-            key = await self._next_key()
+            key = await self._next_key(forbidden)
             sent = {new: value for name, value in body.items() if (new := self._renamed.get(name, name))}
             headers = None
             try:
                 reply = await key.client.post(path, body=sent, cast_to=object)
-                if isinstance(reply, dict) and reply.get("choices"):
-                    return reply
-                cause = self._describe(f"the reply has no choices: {reply}")
+                if _is_whole(reply):
+                    return cast(dict[str, Any], reply)
+                cause = self._describe(f"the reply holds an error or no message: {reply}")
+                if _OVERFLOW.search(cause):
+                    raise ContextOverflow(cause)
             except (openai.APIConnectionError, json.JSONDecodeError) as error:
                 cause = self._describe(f"{error} {error.__cause__ or ''}")
             except openai.APIStatusError as error:
-                cause = self._describe(f"HTTP {error.status_code}: {error.body or error.message}")
-                if error.status_code in (401, 403) or error.code == "insufficient_quota":
+                status = error.status_code
+                cause = self._describe(f"HTTP {status}: {error.body or error.message}")
+                if status == 401 or error.code == "insufficient_quota":
                     key.refused = cause
                     continue
-                if error.status_code not in (408, 409, 429) and error.status_code < 500:
+                if status == 403:
+                    forbidden[key] = cause
+                    continue
+                lasting = status == 500 and (_OVERFLOW.search(cause) or _TEMPLATE_REFUSAL.search(cause))
+                if lasting or (status not in (408, 409, 429) and status < 500):
                     self._adapt(sent, cause)
                     continue
                 headers = error.response.headers
@@ -77,9 +105,9 @@ class Endpoint:
             if attempt > self._retries + len(self._keys) - 1:
                 raise Outage(f"the model endpoint failed {attempt} times; last: {cause}")
 
-    async def _next_key(self) -> _Key:
+    async def _next_key(self, forbidden: dict[_Key, str]) -> _Key:
         """Take the keys in turn, passing over those that are refused or have to wait."""
-        while usable := [key for key in self._keys if key.refused is None]:
+        while usable := [key for key in self._keys if key.refused is None and key not in forbidden]:
             now = time.monotonic()
             key = min(usable, key=lambda key: max(key.ready_at, now))
             if key.ready_at <= now:
@@ -88,6 +116,8 @@ class Endpoint:
             if key.ready_at - now > MAX_WAIT:
                 raise Outage(f"the model endpoint asks for a pause of {key.ready_at - now:.0f} s")
             await asyncio.sleep(key.ready_at - now)
+        if forbidden:
+            raise Outage(f"the model endpoint forbade the request: {forbidden.popitem()[1]}")
         raise Outage(f"the model endpoint refused every key; last: {self._keys[-1].refused}")
 
     def _adapt(self, sent: dict[str, Any], cause: str) -> None:
@@ -95,12 +125,13 @@ class Endpoint:
         if _OVERFLOW.search(cause):
             raise ContextOverflow(cause)
         refused = _UNSUPPORTED.search(cause)
+        named = [name for name in _DISPENSABLE if name in sent and re.search(rf"\b{name}\b", cause, re.IGNORECASE)]
         if "max_tokens" in sent and "max_tokens" in cause and (refused or "max_completion_tokens" in cause):
             self._renamed["max_tokens"] = "max_completion_tokens"
-        elif "seed" in sent and "seed" in cause and refused:
-            self._renamed["seed"] = None
+        elif named and (refused or named != ["temperature"]):
+            self._renamed |= dict.fromkeys(named)
         else:
-            raise Outage(f"the model endpoint refused the request: {cause}")
+            raise Refused(f"the model endpoint refused the request: {cause}")
 
     def _describe(self, text: str) -> str:
         return " ".join(redact(text, self._secrets).split())[:MAX_CAUSE]
@@ -108,3 +139,12 @@ class Endpoint:
     async def aclose(self) -> None:
         for key in self._keys:
             await key.client.close()
+
+
+def _is_whole(reply: Any) -> bool:
+    """Gateways report an upstream failure with status 200."""
+    choices = reply.get("choices") if isinstance(reply, dict) and not reply.get("error") else None
+    choice = choices[0] if choices and isinstance(choices, list) else None
+    if not isinstance(choice, dict) or choice.get("error") or choice.get("finish_reason") == "error":
+        return False
+    return isinstance(choice.get("message"), dict) or isinstance(choice.get("text"), str)

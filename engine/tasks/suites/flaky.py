@@ -94,4 +94,5 @@ SUITE = Suite(
         _case("loom", "K53", ["Birch", "Hazel"], None, "R972"),
     ],
     depth=10,
+    coached=True,
 )

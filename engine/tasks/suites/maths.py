@@ -102,4 +102,5 @@ SUITE = Suite(
         _case(8, [("multiply", (6,)), ("negate", ()), ("add", (21,))]),
     ],
     depth=3 * (_MAX_STEPS + 1) + 1,
+    coached=True,
 )

@@ -143,4 +143,5 @@ SUITE = Suite(
     "Then call Finish with the one word that was asked for, not with an id.",
     examples=list(_examples()),
     depth=3 * (max(map(len, _QUESTIONS)) + 2) + 1,
+    coached=True,
 )

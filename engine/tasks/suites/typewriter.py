@@ -83,6 +83,7 @@ def _suite(environment: Callable[[], Typewriter], *, one_tool: bool) -> Suite:
         "When the paper shows the word, call Finish. If it shows a wrong letter, give up.",
         examples=[_case(word, one_tool=one_tool) for word in ("up", "wind", "red")],
         depth=3 * _MAX_LETTERS + 1,
+        coached=True,
     )
 
 

@@ -7,13 +7,16 @@ from typing import Any
 from engine.core.literals import dump, encodable
 from engine.core.messages import Message
 from engine.core.model import Request
+from engine.core.tools import ToolSpec
+from engine.core.validation import flaw
 from engine.formats.base import Format
 from engine.formats.pack import Pack
+from engine.formats.reasoning import left_open, read_reply, split_reasoning
 from engine.models.text import Prompter
 from engine.toolbench.conversations import conversation
 from engine.training.data.rows import Pair, Row, digest
 from engine.training.data.siblings import Branches, same_call
-from engine.training.data.solutions import Dropped, Solution, Turn, flaw
+from engine.training.data.solutions import Dropped, Solution, Turn
 
 
 class Examples:
@@ -22,13 +25,15 @@ class Examples:
     def __init__(self, format: Format, pack: Pack, special_tokens: Sequence[str] = ()) -> None:
         self._format = format
         self._prompter = Prompter(format, special_tokens)
+        self._pack = pack
+        self._opened = left_open(format.render(Request((Message("user", "Hello."),))))
         self._shown = pack.exchanges()
         self._control = (*special_tokens, *format.stop)
 
     def rows(self, solution: Solution, *, hints: bool) -> Iterator[Row | Dropped]:
         for place, turn in _numbered(solution):
             messages = (*turn.history, turn.hint) if hints and turn.hint else turn.history
-            if reason := flaw(turn.reply, solution.tools) or self._unwritable(turn.reply):
+            if reason := self._unfit(turn.reply, solution.tools):
                 yield Dropped(place, reason)
             else:
                 prompt = self._prompt(solution, messages)
@@ -42,8 +47,9 @@ class Examples:
                 if not any(same_call(reply.calls[0], call) for known in (turn.reply, *failed) for call in known.calls):
                     failed.append(reply)
             for number, reply in enumerate(failed, 1):
-                good = turn.reply
-                if reason := flaw(good, solution.tools) or self._unwritable(good) or self._unwritable(reply):
+                # The tree keeps no reasoning with the failed step.
+                good = replace(turn.reply, reasoning=None)
+                if reason := self._unfit(good, solution.tools) or self._unwritable(reply, solution.tools):
                     yield Dropped(f"{place}.{number}", reason)
                     continue
                 # A thought on one side alone would be the easiest difference to learn.
@@ -71,15 +77,25 @@ class Examples:
         return self._prompter.prompt(Request(messages, solution.tools, self._shown))
 
     def _text(self, reply: Message) -> str:
-        return encodable(self._format.supervise(reply))
+        return encodable(self._format.supervise(self._pack.written(reply)))
 
-    def _unwritable(self, reply: Message) -> str | None:
+    def _unfit(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
+        if not reply.calls:
+            return "the reply makes no call"
+        return (
+            flaw(reply.calls, tools) or flaw(self._pack.written(reply).calls, tools) or self._unwritable(reply, tools)
+        )
+
+    def _unwritable(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
         """A model must be able to write the text to its end, and the format must read the same calls back."""
-        parts = (reply.content or "", *(call.name + call.arguments for call in reply.calls))
+        parts = (reply.content or "", reply.reasoning or "", *(call.name + call.arguments for call in reply.calls))
         if any(token in part for token in self._control for part in parts):
             return "the reply spells a control token"
-        read = self._format.parse(self._text(reply)).message.calls
-        if len(read) != len(reply.calls) or not all(map(same_call, read, reply.calls)):
+        text, calls = self._text(reply), self._pack.written(reply).calls
+        text = text if split_reasoning(self._opened + text)[1] is None else self._opened + text
+        completion = read_reply(self._format, text, tools)
+        read = completion.message.calls
+        if len(read) != len(calls) or not all(map(same_call, read, calls)) or (completion.problem and not calls):
             return "the format cannot hold the reply's calls"
         return None
 

@@ -4,20 +4,20 @@ import os
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.literals import encodable
-from engine.formats.pack import Pack
-from engine.runs.assembly import build_format, build_tokenizer, settle_format
-from engine.runs.plan import Plan, plan_tools
+from engine.core.tools import FINISH, GIVE_UP_TOOL
+from engine.runs.assembly import build_format, build_tokenizer
+from engine.runs.plan import Plan
 from engine.toolbench.conversations import array_text
 from engine.toolbench.converted import expecting
-from engine.toolbench.rewording import reword_opening
 from engine.training.data.examples import Examples
+from engine.training.data.plan import plan_rows
 from engine.training.data.references import reference_solutions
 from engine.training.data.rows import Header, Pair, Row, digest
 from engine.training.data.settings import PreprocessSettings
@@ -59,11 +59,11 @@ def preprocess(
     _check(settings)
     verdicts = settings.pass_rate_file or [""] * len(settings.tool_data_dir)
     folders = [TreeFolder(d, settings.method, file) for d, file in zip(settings.tool_data_dir, verdicts, strict=True)]
-    plan = _plan(settings, folders)
+    plan = plan_rows(settings, folders)
     header, examples = _writer(plan, "pairs" if settings.pairs else "rows")
     summary = Summary(header.kind, header.format)
-    pack = None if settings.compat else plan.pack
-    solutions = reference_solutions(plan) if plan.suite else chain.from_iterable(f.solutions(pack) for f in folders)
+    trees = (f.solutions(None if settings.compat and f.protocol == "finish" else plan.pack) for f in folders)
+    solutions = reference_solutions(plan) if plan.suite else chain.from_iterable(trees)
 
     def kept() -> Iterator[Any]:
         for solution in islice(solutions, settings.limit):
@@ -108,37 +108,6 @@ def _check(settings: PreprocessSettings) -> None:
     own = settings.pairs or settings.drop_hints or task or settings.shared.format not in ("auto", "toolllama")
     if settings.compat and own:
         raise InputError("ToolBench's file has no place for --pairs, --drop_hints, --task or another --format")
-
-
-def _plan(settings: PreprocessSettings, folders: Sequence[TreeFolder]) -> Plan:
-    shared = settings.shared.model_copy(update={"task_split": settings.task_split, "limit": settings.limit})
-    plan = plan_tools(shared)
-    if not (shared.prompt_pack or settings.with_examples or settings.compat):
-        pack = plan.pack.model_copy(update={"examples": []})
-        plan = replace(plan, pack=pack if plan.suite else _pack_of_runs(folders, pack))
-    plan = settle_format(replace(plan, format="toolllama" if settings.compat else shared.format))
-    return replace(plan, format="toolllama") if plan.format == "auto" else plan
-
-
-def _pack_of_runs(folders: Sequence[TreeFolder], default: Pack) -> Pack:
-    """A suite's system text may hold the rules of its job, so a run's wording is never replaced unasked."""
-    packs = []
-    for folder in folders:
-        pack = default
-        recorded = (s for s in folder.solutions(None) if isinstance(s, Solution) and s.turns)
-        if folder.settings and (first := next(recorded, None)):
-            opening = first.turns[0].history[:2]
-            system = opening[0].content or ""
-            if folder.settings.get("task"):
-                pack = default.model_copy(update={"system": system.replace("$", "$$")})
-            if reword_opening(system, first.query, pack) != opening:
-                raise InputError(f"{folder.name}: give the run's --prompt_pack, or `--prompt_pack default` for ours")
-        elif folder.settings:
-            continue
-        packs.append(pack)
-        if pack != packs[0]:
-            raise InputError(f"{folder.name}: its system text differs from the first run's; give one --prompt_pack")
-    return packs[0] if packs else default
 
 
 def _writer(plan: Plan, kind: str) -> tuple[Header, Examples]:
@@ -187,8 +156,12 @@ def _rivals(solution: Solution, folders: Sequence[TreeFolder]) -> Iterator[Branc
         for other in folder.solutions(None, solution.query_id):
             if isinstance(other, Solution) and other.file and other.query == solution.query:
                 failed = other.passed is False or not other.answered
-                if failed and [tool.name for tool in other.tools] == [tool.name for tool in solution.tools]:
+                if failed and _names(other) == _names(solution):
                     yield Branches(other.file, wrong=True)
+
+
+def _names(solution: Solution) -> list[str]:
+    return [tool.name for tool in solution.tools if tool.name not in (FINISH, GIVE_UP_TOOL)]
 
 
 def _save(path: Path, pieces: Iterable[str]) -> None:

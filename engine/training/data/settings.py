@@ -29,7 +29,7 @@ class DataSettings(Options):
 class PreprocessSettings(DataSettings):
     SHARED = (
         *("task", "task_cases", "task_seed", "max_observation_length"),
-        *("format", "prompt_pack", "model_path", "today"),
+        *("format", "protocol", "prompt_pack", "model_path", "today"),
     )
 
     tool_data_dir: Texts = described("folders of answer files, ours or ToolBench's: paths or URIs", [])

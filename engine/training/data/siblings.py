@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.core.messages import Call, Message, assistant
-from engine.core.tools import Code
+from engine.core.tools import Code, unwrapped
 from engine.search.expand import INVENTED_NAME
 from engine.toolbench.trees import read_tree
 
@@ -46,7 +46,7 @@ class Branches:
         entry, call = self._entries[index], result.answers
         assert call
         made = Call(call.name if call.name == INVENTED_NAME else str(entry.name), entry.text)
-        return same_call(made, call) and entry.observation == result.content
+        return same_call(made, call) and result.content in (entry.observation, unwrapped(entry.observation or ""))
 
     def _failed(self, index: int) -> bool:
         """A ranked search makes replies that it never visits. Those have not failed."""

@@ -1,13 +1,12 @@
 """A path from a query to its end, as steps to learn from; and what makes a step unfit for that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engine.core.finish import finish
 from engine.core.messages import Call, Message
 from engine.core.tools import FINISH, Code, ToolSpec
-from engine.search.finish import finish
-from engine.search.validation import check_arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,25 +59,6 @@ def as_searched(messages: Iterable[Message]) -> tuple[Message, ...]:
             count += len(unanswered)
             thought = joined.pop().content if joined and joined[-1].role == "assistant" else None
             content = "\n".join(filter(None, (thought, message.content))) or None
-            message = Message("assistant", content, tuple(unanswered))
+            message = replace(message, content=content, calls=tuple(unanswered))
         joined.append(message)
     return tuple(joined)
-
-
-def flaw(reply: Message, tools: Sequence[ToolSpec]) -> str | None:
-    """Why a search would refuse this reply, if it would."""
-    offered = {tool.name: tool for tool in tools}
-    for call in reply.calls:
-        if call.name not in offered:
-            return "the reply calls a function that is not offered"
-        try:
-            arguments = call.values()
-        except ValueError:
-            return "the arguments are not a JSON object"
-        if call.name == FINISH:
-            unfit = finish(call).code == Code.BAD_INPUT
-        else:
-            unfit = bool(check_arguments(offered[call.name], arguments)[1])
-        if unfit:
-            return "the arguments do not fit the function's schema"
-    return None if reply.calls else "the reply makes no call"

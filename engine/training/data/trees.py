@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder, StorageError
 from engine.core.messages import Message
-from engine.core.tools import ToolSpec
+from engine.core.tools import ToolSpec, unwrapped
 from engine.evaluation.folders import run_settings
 from engine.evaluation.votes import outcome
 from engine.formats.pack import Pack
@@ -18,6 +19,7 @@ from engine.toolbench.converted import convert, expecting
 from engine.toolbench.histories import read_history
 from engine.toolbench.rewording import reword_hint, reword_opening, reword_tools
 from engine.toolbench.subsets import id_order
+from engine.toolbench.trees import read_tree
 from engine.toolbench.verdict_files import Votes, read_results, read_votes, step_texts
 from engine.training.data.solutions import Dropped, Solution, Turn, as_searched
 
@@ -31,7 +33,14 @@ class TreeFolder:
     def __init__(self, location: str, method: str | None = None, pass_rate_file: str | None = None) -> None:
         self._folder = Folder(location)
         self.name = self._folder.name
-        self.settings = run_settings(self._load(MANIFEST), self.name)
+        manifest = self._load(MANIFEST)
+        self.settings = run_settings(manifest, self.name)
+        self.protocol: str = self.settings.get("protocol", "finish")
+        # A model from the hub is known by its name and commit.
+        hub_name, at, _ = str(self.settings.get("model")).partition("@")
+        self.model_path: str | None = manifest.get("model_path") or (
+            hub_name if at and self.settings["format"] else None
+        )
         self._method = method or self.settings.get("method") or DEFAULT_METHOD
         # `CoT@1` is not `CoT@10`.
         named = re.compile(rf"(?!\.).*{re.escape(self._method)}(?!\d).*\.json")
@@ -66,12 +75,17 @@ class TreeFolder:
         functions = [entry.get("function", entry) for entry in generation["function"]]
         tools = tuple(ToolSpec(f["name"], f["description"], f["parameters"]) for f in functions)
         query, histories = str(generation["query"]), generation["train_messages"] if generation["valid_data"] else []
+        # A history holds results as the run's model saw them, and the tree holds them in their envelopes.
+        wrapped = (
+            (entry.observation for entry in read_tree(file) if entry.observation) if self.protocol == "own" else ()
+        )
+        envelopes = {unwrapped(text): text for text in wrapped}
         return Solution(
             place=place,
             query_id=key,
             query=query,
             tools=reword_tools(tools, pack) if pack else tools,
-            turns=tuple(_turns(histories, query, pack) if pack else map(_recorded_turn, histories)),
+            turns=tuple(_turns(histories, query, pack, envelopes) if pack else map(_recorded_turn, histories)),
             passed=self._passed(key, file),
             file=file,
         )
@@ -102,21 +116,35 @@ def _read_verdicts(path: str) -> dict[str, Votes]:
     return votes
 
 
+def opening_of(history: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The system text, if there is one, and the query."""
+    return history[: 1 + (history[0].role == "system")]
+
+
+def system_of(opening: tuple[Message, ...]) -> str:
+    return "".join(message.content or "" for message in opening[:-1])
+
+
 def _recorded_turn(history: list[Json]) -> Turn:
     *before, reply = read_history(history)
-    if before[0].role != "system" or reply.role != "assistant":
-        raise ValueError("a history must begin with the system text and end in a reply")
+    if before[0].role not in ("system", "user") or reply.role != "assistant":
+        raise ValueError("a history must begin with the system text or the query, and end in a reply")
     return Turn(tuple(before), reply)
 
 
-def _turns(histories: list[list[Json]], query: str, pack: Pack) -> Iterator[Turn]:
+def _turns(histories: list[list[Json]], query: str, pack: Pack, envelopes: dict[str, str]) -> Iterator[Turn]:
     """A file keeps a hint in later histories too, though the model saw it for one reply only."""
     turns = []
     for history in histories:
         recorded = _recorded_turn(history)
         hints = {index for index, entry in enumerate(history) if entry.get("valid") is False}
-        kept = [message for index, message in enumerate(recorded.history) if index > 1 and index not in hints]
-        *before, reply = as_searched((*reword_opening(history[0]["content"], query, pack), *kept, recorded.reply))
+        opening = opening_of(recorded.history)
+        kept = [
+            replace(m, content=pack.result(envelopes.get(m.content or "", m.content or ""))) if m.answers else m
+            for index, m in enumerate(recorded.history)
+            if index >= len(opening) and index not in hints
+        ]
+        *before, reply = as_searched((*reword_opening(system_of(opening), query, pack), *kept, recorded.reply))
         start = len(recorded.history)
         while _is_thought(recorded.history[start - 1]) or start - 1 in hints:
             start -= 1

@@ -9,7 +9,7 @@ from typing import Any
 from engine.core.errors import InputError
 from engine.core.loops import run_to_end
 from engine.core.model import Request, close
-from engine.runs.assembly import build_model, settle_format
+from engine.runs.assembly import build_model, settle
 from engine.runs.episode import DEFAULT_IN_FLIGHT
 from engine.runs.identity import model_identity
 from engine.runs.plan import Plan, model_fields, plan_tools
@@ -63,10 +63,12 @@ def generate_with(settings: GenerationSettings, asker: Asker) -> Generation:
     division, samples, warnings = _samples(settings)
     plan = replace(plan_tools(shared), **model_fields(shared))
     model = model_identity(plan)
-    plan = settle_format(plan)
+    # The requests have wording of their own, and no attempt to end.
+    plan = replace(settle(plan), pack=plan.pack)
     folder.open()
 
     identity = repr((model, plan.format, plan.pack, shared.grammar, shared.dtype))
+    identity += "" if shared.reasoning is None else f", reasoning {shared.reasoning}"
     requests = (request_for(sample, settings.queries_per_sample, shared) for sample in samples)
     keyed = {digest(identity, repr(request)): request for request in requests}
     replies = {} if settings.overwrite else {key: reply for key in keyed if (reply := folder.reply(key))}

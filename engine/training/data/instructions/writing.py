@@ -78,6 +78,9 @@ def request_for(sample: Sample, count: int, settings: Settings) -> Request:
         max_tokens=settings.max_new_tokens or _TOKENS_PER_QUERY * (count + 1),
         seed=derive_seed(settings.seed, sample.number),
         session=str(sample.number),
+        calls="only",
+        reasoning=settings.reasoning,
+        reasoning_tokens=settings.max_reasoning_tokens,
     )
 
 

@@ -1,0 +1,170 @@
+"""How a local model's reply is made: freely first, with reasoning apart, and under the grammar only to repair it."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from engine.core.messages import Call, Message
+from engine.core.model import Request
+from engine.core.tools import ToolSpec
+from engine.core.validation import flaw
+from engine.formats.base import FormatOptions
+from engine.formats.hermes import Hermes
+from engine.formats.reasoning import THINK
+from engine.formats.toolllama import ToolLlama
+from engine.models.local import runtime
+from engine.models.local.sampling import Sampler
+from engine.models.text import TextModel, TextRequest
+from engine.toolbench.conversations import split_conversation, stream_records
+from tests.models.test_local import SYSTEM, running
+from tests.support.scripted import Texts
+from tests.support.searching import OWN, PACK, toolbox
+from tests.support.tiny import plain_model, save_tiny, tokenizer
+
+REQUEST = Request((Message("user", "When?"),), tuple(toolbox().tools), max_tokens=60, reasoning_tokens=40)
+HERMES = Hermes(OWN, FormatOptions())
+BREST = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def wanting(llama, monkeypatch):
+    """The real runtime, with a model that writes each of `texts` in turn, as far as the grammar lets it."""
+
+    def complete(*texts, request=REQUEST):
+        scripts = [[*tokenizer().encode(text), 2] for text in texts]
+
+        class Wilful(Sampler):
+            def __init__(self, *arguments):
+                super().__init__(*arguments)
+                self.script, self.start = scripts.pop(0), None
+
+            def choose(self, logits, tokens):
+                wanted = self.script.pop(0) if self.script else 2
+                return wanted if logits[wanted] > -torch.inf else super().choose(logits, tokens)
+
+        monkeypatch.setattr(runtime, "Sampler", Wilful)
+
+        async def main():
+            async with running(llama, speculate=False) as backend:
+                return await TextModel(backend, HERMES, constrain=True, markers=THINK).complete(request)
+
+        return asyncio.run(main())
+
+    return complete
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        ("Since 3 < 4, it is 06:10.", 0),
+        ("", 0),
+        ("Now. <tool_call>{'arguments':{'exact':True,'metres':2},'name':'depth'}</tool_call> Wait.", 1),
+        ('<tool_call>{"name": "Finish", "arguments": {"return_type": "give_up_and_restart"}}</tool_call>', 1),
+    ],
+)
+def test_a_valid_reply_is_never_changed(wanting, text, calls):
+    completion = wanting(text)
+    assert (completion.message, completion.repaired) == (HERMES.parse(text).message, False)
+    assert (len(completion.message.calls), completion.problem) == (calls, None)
+
+
+def test_recorded_toolllama_replies_are_never_changed(shared):
+    paths = (shared / "data/toolbench/train").glob("toolllama*.json")
+    format, several_lines = ToolLlama(PACK, FormatOptions()), 0
+    for row in (row for path in paths for row in stream_records(str(path))):
+        reply = split_conversation(row["conversations"])[2]
+        message = format.parse(reply).message
+        tool = ToolSpec(message.calls[0].name, "", {"additionalProperties": True})
+        completion = asyncio.run(
+            TextModel(Texts(reply), format, constrain=True).complete(replace(REQUEST, tools=(tool,)))
+        )
+        assert (completion.message, completion.repaired) == (message, False)
+        several_lines += "\n" in (message.content or "")
+    assert several_lines > 10
+
+
+@pytest.mark.parametrize(
+    "bad", ['{"name": "tides", "arguments": {}}', '{"name": "tide", "arguments": {"port": 5}}', "tide"]
+)
+def test_invalid_calls_are_written_again_after_the_same_reasoning_and_prose(wanting, bad):
+    request = replace(REQUEST, max_tokens=200)
+    completion = wanting(f"<think>Hm.</think>I look.\n<tool_call>\n{bad}\n</tool_call>", "", request=request)
+    message = completion.message
+    assert (message.reasoning, message.content, completion.repaired) == ("Hm.", "I look.", True)
+    assert message.calls and flaw(message.calls, REQUEST.tools) is None
+
+
+def test_a_required_call_is_forced_only_where_none_was_made(wanting):
+    required = replace(REQUEST, calls="required")
+    assert not wanting(BREST, request=required).repaired
+    assert wanting("No.", "", request=required).message.calls
+
+
+def test_a_less_than_sign_or_a_draft_does_not_end_the_reasoning(wanting):
+    reasoning = 'Since 3 < 4, <tool_call>{"name": "depth"}</tool_call> is wrong.'
+    message = wanting(f"<think>{reasoning}</think>{BREST}").message
+    assert (message.reasoning, message.content, message.calls) == (
+        reasoning,
+        None,
+        (Call("tide", '{"port": "Brest"}'),),
+    )
+
+
+def test_reasoning_has_its_own_budget(wanting):
+    completion = wanting("<think>" + " very" * 30 + "</think>" + " so" * 55)
+    assert (completion.message.content.count("so"), completion.cut) == (55, False)
+    endless = wanting("<think>" + " very" * 500)
+    assert (endless.message.reasoning.count("very"), endless.message.content.count("very")) == (37, 60)
+    assert wanting(" so" * 100).usage.completion == 60
+    assert wanting("<think> very", request=replace(REQUEST, reasoning=False)).message.reasoning is None
+
+
+def test_reasoning_that_shares_the_limit_is_never_the_answer(wanting):
+    completion = wanting("<think>" + " very" * 500, request=replace(REQUEST, reasoning_tokens=None))
+    assert (completion.message.content, completion.cut, completion.usage.completion) == ("", True, 60)
+    assert completion.problem
+
+
+def replies(path, *requests):
+    async def main():
+        async with running(path) as backend:
+            return [(await backend.generate(request)).text for request in requests]
+
+    return asyncio.run(main())
+
+
+def test_the_first_attempt_follows_the_generation_config_and_a_retry_differs(tmp_path):
+    path = save_tiny(tmp_path, initializer_range=0.02, tie_word_embeddings=True)
+    first = TextRequest(prompt=SYSTEM, max_tokens=12, temperature=None)
+    retries = [replace(first, retry=True, seed=seed) for seed in (1, 2)]
+    greedy, again, *others = replies(path, first, replace(first, seed=1), *retries)
+    assert greedy == again and len({greedy, *others}) == 3
+    (tmp_path / "generation_config.json").write_text(json.dumps({"repetition_penalty": 3.0, "eos_token_id": 2}))
+    ids = torch.tensor([tokenizer().encode(SYSTEM)])
+    penalised = tokenizer().decode(plain_model(path).generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist())
+    assert replies(path, first) == [penalised] != [greedy]
+
+
+@pytest.mark.parametrize(
+    ("config", "possible"),
+    [
+        ({}, {0, 1, 2, 3}),
+        ({"top_k": 2}, {0, 1}),
+        ({"top_p": 0.8}, {0, 1, 2}),
+        ({"min_p": 0.6}, {0, 1}),
+        ({"temperature": 0.01}, {0}),
+    ],
+)
+def test_a_config_that_samples_is_followed(config, possible):
+    request = TextRequest(prompt="", max_tokens=1, temperature=None)
+    sampler = Sampler(request, transformers.GenerationConfig(do_sample=True, **config))
+    assert {sampler.choose(torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), [0]) for _ in range(200)} == possible
