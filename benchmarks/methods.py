@@ -17,7 +17,7 @@ METHODS = {"CoT@1": "CoT@1", "CoT@3": "CoT@3", "DFSDT": "DFS_woFilter_w2"}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the runs and the report")
-    parser.add_argument("--model_path", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="solves, and judges")
+    parser.add_argument("--model_path", default="ibm-granite/granite-4.0-350m", help="solves, and judges")
     parser.add_argument("--cases", type=int, default=20, help="from each suite")
     parser.add_argument("--max_total_tokens", type=int, default=24_000, help="for one case")
     arguments = parser.parse_args()
@@ -30,7 +30,6 @@ if __name__ == "__main__":
                 method=method,
                 model_path=arguments.model_path,
                 max_total_tokens=arguments.max_total_tokens,
-                max_new_tokens=96,
                 output_answer_file=arguments.folder / name / task,
                 local=True,
             )

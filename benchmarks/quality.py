@@ -42,7 +42,7 @@ def demo(flags: list[str]) -> tuple[dict, list[bytes]]:
     with tempfile.TemporaryDirectory() as folder:
         command = ["-m", "engine", "demo", "--local", "--json", "--output_answer_file", folder, *flags]
         summary = run_watched(command, lambda processes: None)
-        trees = [path.read_bytes() for path in sorted(Path(folder).glob("*_DFS*.json"))]
+        trees = [path.read_bytes() for path in sorted(Path(folder).glob("*_CoT*.json"))]
     return {name: summary[name] for name in ("solved", "queries", "seconds", "completion_tokens")}, trees
 
 

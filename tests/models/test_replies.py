@@ -10,7 +10,6 @@ import transformers
 
 from engine.core.messages import Call, Message
 from engine.core.model import Request
-from engine.core.tools import ToolSpec
 from engine.core.validation import flaw
 from engine.formats.base import FormatOptions
 from engine.formats.hermes import Hermes
@@ -19,7 +18,7 @@ from engine.formats.toolllama import ToolLlama
 from engine.models.local import runtime
 from engine.models.local.sampling import Sampler
 from engine.models.text import TextModel, TextRequest
-from engine.toolbench.conversations import split_conversation, stream_records
+from engine.toolbench.histories import read_steps
 from tests.models.test_local import SYSTEM, running
 from tests.support.scripted import Texts
 from tests.support.searching import OWN, PACK, toolbox
@@ -77,16 +76,15 @@ def test_a_valid_reply_is_never_changed(wanting, text, calls):
     assert (len(completion.message.calls), completion.problem) == (calls, None)
 
 
-def test_recorded_toolllama_replies_are_never_changed(shared):
-    paths = (shared / "data/toolbench/train").glob("toolllama*.json")
+def test_recorded_calls_after_a_thought_of_several_lines_are_never_changed(shared):
+    steps = [step for path in (shared / "data/toolbench/answer").rglob("*.json") for step in read_steps(str(path))]
     format, several_lines = ToolLlama(PACK, FormatOptions()), 0
-    for row in (row for path in paths for row in stream_records(str(path))):
-        reply = split_conversation(row["conversations"])[2]
+    for step in steps:
+        if not step.reply.calls or flaw(step.reply.calls, step.request.tools):
+            continue
+        reply = format.supervise(replace(step.reply, content=f"{step.reply.content or 'I go on.'}\n\n1. Call it."))
         message = format.parse(reply).message
-        tool = ToolSpec(message.calls[0].name, "", {"additionalProperties": True})
-        completion = asyncio.run(
-            TextModel(Texts(reply), format, constrain=True).complete(replace(REQUEST, tools=(tool,)))
-        )
+        completion = asyncio.run(TextModel(Texts(reply), format, constrain=True).complete(step.request))
         assert (completion.message, completion.repaired) == (message, False)
         several_lines += "\n" in (message.content or "")
     assert several_lines > 10
