@@ -84,7 +84,7 @@ def make_plan(settings: TrainSettings) -> Plan:
         "model": weights,
         "data": _file_digest(data),
         "eval_data": settings.eval_data_path and _file_digest(settings.eval_data_path),
-        "prompt_pack": digest(header.pack.model_dump_json()),
+        "prompt_pack": digest(header.pack.identity()),
         "deepspeed": digest(repr(own)),
     }
     return Plan(
