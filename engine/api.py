@@ -30,8 +30,8 @@ def infer(
     started = time.monotonic()
     if isinstance(config, Settings):
         settings, config = {name: getattr(config, name) for name in config.model_fields_set} | settings, None
-    job = prepare(load_settings(settings, config), [queries] if isinstance(queries, str | dict) else queries)
-    return complete(job, _run, started=started)
+    with prepare(load_settings(settings, config), [queries] if isinstance(queries, str | dict) else queries) as job:
+        return complete(job, _run, started=started)
 
 
 def _run(job: Job, tasks: Sequence[Task], report: Callable[[Record], None]) -> None:

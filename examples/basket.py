@@ -11,7 +11,7 @@ class Basket(Tool):
     def __init__(self) -> None:
         self.items: Counter[str] = Counter()
 
-    @action
+    @action(irreversible=False)
     def add(self, item: str, count: int = 1) -> str:
         """Put an item in the basket: a rake, a hose or a bucket."""
         if item not in PRICES:

@@ -7,7 +7,7 @@ class Lamps(Tool):
     def __init__(self):
         self.lit = set()
 
-    @action
+    @action(irreversible=False)
     def switch_on(self, lamp: int) -> str:
         """Switch on one lamp."""
         self.lit.add(lamp)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.servers import Server
+from tests.support.store import Store
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,6 +30,7 @@ def clean_environment(monkeypatch):
         "OPENAI_BASE_URL",
         "API_POOL_FILE",
         "RAY_ADDRESS",
+        "TOOLGROVE_TOKEN",
     ]:
         monkeypatch.delenv(name, raising=False)
 
@@ -57,3 +59,15 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path):
+    """An object store on loopback, which `s3://bucket/…` leads to."""
+    store = Store()
+    for name, value in {"ENDPOINT_URL": store.url, "ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": "store-secret"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr("engine.core.mirror.cache_folder", lambda name: tmp_path / "cache" / name)
+    yield store
+    store.close()

@@ -5,7 +5,7 @@ import asyncio
 import datetime
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from typing import Any, get_args
 
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.table import Table
 
 from engine.cli.flags import add_command, add_settings, given_settings
 from engine.cli.output import label
+from engine.core.claims import claimed
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.terminal import note
@@ -70,10 +71,10 @@ def run(arguments: argparse.Namespace) -> int:
     models = contenders(given, arguments.config, arguments.models, arguments.formats)
     judge = load_settings({}, arguments.judge) if arguments.judge else None
     folder = Folder(arguments.output) if arguments.output else None
-    if folder:
-        folder.create()
-    with redirect_stdout(sys.stderr):
+    with claimed(folder) if folder else nullcontext(), redirect_stdout(sys.stderr):
         results = asyncio.run(evaluate_calls(cases, models, today, judge, lambda name: note(f"Asking {name}")))
+        if folder:
+            write_results(folder, results)
     summary = results.summary()
     if arguments.json:
         print(json.dumps(summary))
@@ -83,7 +84,6 @@ def run(arguments: argparse.Namespace) -> int:
         for cause, count in row["errors"].items():
             note(f"{row['name']}: {count} undecided: {cause}")
     if folder:
-        write_results(folder, results)
         note(f"Results: {folder.name}")
     return 0 if results.ok else 1
 

@@ -109,8 +109,9 @@ def _score(arguments: argparse.Namespace) -> int:
         print(json.dumps(scores))
         return 0
     for name, value in scores.items():
-        if name not in ("toolgrove_score", "warnings") and not name.endswith("_interval"):
+        if name not in ("toolgrove_score", "warnings") and not name.endswith(("_interval", "_is_floor")):
             ends = scores.get(f"{name}_interval")
             interval = f"  (95%: {ends[0]} to {ends[1]})" if ends else ""
-            print(printable(f"{name:<20}{'unknown' if value is None else value}{interval}"))
+            floor = "≥ " if scores.get(f"{name}_is_floor") else ""
+            print(printable(f"{name:<20}{floor}{'unknown' if value is None else value}{interval}"))
     return 0

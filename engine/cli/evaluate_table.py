@@ -48,15 +48,17 @@ def _tables(results: Results) -> Iterator[Table]:
     names = [row.name for row in rows]
     if len(subsets := [subset for subset in results.subsets if any(subset in row.subsets for row in rows)]) > 1:
         yield _table(("Pass rate", *names), ((s, *(_passes(row.subsets.get(s)) for row in rows)) for s in subsets))
-    cells = [dict(_details(row)) for row in rows]
+    cells = [dict(_details(row, results)) for row in rows]
     measures = dict.fromkeys(name for own in cells for name in own)
     lines = [(name, *(own.get(name, _UNKNOWN) for own in cells)) for name in measures]
     yield _table(("", *names), (line for line in lines if set(line[1:]) - {_UNKNOWN, "0"}))
 
 
-def _details(row: Row) -> Iterator[tuple[str, str]]:
+def _details(row: Row, results: Results) -> Iterator[tuple[str, str]]:
     yield from ((name.replace("_", " "), str(count)) for name, count in asdict(row.overall.tally).items())
-    yield from ((name, _rate(rate)) for name, rate in row.overall.rates.items())
+    for name, rate in row.overall.rates.items():
+        floor = _has_open_pairs(row, results) if name == "sowr" else row.overall.tally.undecided
+        yield name, ("≥ " if floor else "") + _rate(rate)
     yield from ((name, _number(mean, 2)) for name, mean in row.overall.means.items())
     spend = row.spend
     yield "invented calls, %", _number(spend.invented_rate, 1)
@@ -72,6 +74,8 @@ def _remarks(results: Results) -> Iterator[str]:
         parts = []
         if c.difference and c.p_value is not None:
             parts.append(f"{_rate(c.difference, '+')} points over {c.queries} queries, p = {c.p_value:.2g}")
+        if c.left_out:
+            parts.append(f"{c.left_out} queries left out, as one of the two has no result for them")
         if c.wins + c.ties + c.losses + c.undecided:
             lacking = f", {c.undecided} undecided" if c.undecided else ""
             parts.append(f"{c.wins} won, {c.ties} tied, {c.losses} lost{lacking}")
@@ -109,8 +113,11 @@ def _passes(score: Score | None) -> str:
 def _win_rate(row: Row, results: Results) -> str:
     if row.name == results.reference:
         return "reference"
-    undecided = any(c.undecided for c in results.comparisons if c.run == row.name)
-    return ("≥ " if undecided and row.overall.win_rate else "") + _rate(row.overall.win_rate)
+    return ("≥ " if _has_open_pairs(row, results) and row.overall.win_rate else "") + _rate(row.overall.win_rate)
+
+
+def _has_open_pairs(row: Row, results: Results) -> bool:
+    return any(c.undecided for c in results.comparisons if c.run == row.name)
 
 
 def _rate(rate: Rate | None, sign: str = "") -> str:

@@ -5,13 +5,13 @@ import json
 import sys
 import typing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from engine.cli.flags import add_flag, add_settings, given_settings
 from engine.core.errors import InputError
+from engine.core.files import write_file
 from engine.core.finish import without_finish
 from engine.core.literals import encodable
 from engine.core.model import Request
@@ -75,10 +75,7 @@ def _import(arguments: argparse.Namespace) -> int:
     if not arguments.output:
         sys.stdout.write(text)
         return 0
-    try:
-        Path(arguments.output).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{arguments.output}: {error.strerror}") from None
+    write_file(arguments.output, text.encode())
     return 0
 
 

@@ -16,7 +16,7 @@ from engine.runs.summary import Run
 _MAX_LABEL = 160
 _TRUNCATED = (
     "The server truncated {} prompts: its token count stopped growing while the conversation grew. "
-    "Raise its context, and run again with --overwrite"
+    "These answers may be wrong: raise its context"
 )
 
 
@@ -79,6 +79,12 @@ def print_summary(run: Run, *, as_json: bool) -> None:
         f"{s['completion_tokens']:,} generated",
         *([_TRUNCATED.format(s["truncated_prompts"])] if s["truncated_prompts"] else []),
         *(f"{count} failed: {cause}" for cause, count in s["errors"].items()),
+        *(
+            f"In doubt, so check whether it took effect: query {call['query_id']} called {call['name']} "
+            f"{json.dumps(call['arguments'], ensure_ascii=False)[:_MAX_LABEL]}"
+            for call in s["in_doubt"]
+        ),
+        *(["The run stopped early, since no query succeeded"] if s["missing"] and s["failed"] else []),
         f"Results: {run.folder}" + ("" if run.ok else " (the same command retries the rest)"),
     ]
     note(*lines)

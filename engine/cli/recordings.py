@@ -13,6 +13,7 @@ from engine.runs.options import LOCAL, REMOTE
 from engine.runs.settings import Settings, load_settings
 from engine.toolbench.importing import ADDED, import_replies
 from engine.tools.recording.store import Recording
+from engine.web.options import TOKEN_VARIABLE, Address
 
 if TYPE_CHECKING:
     from engine.runs.virtual import VirtualPlan
@@ -35,7 +36,10 @@ def add_commands(commands: Any) -> None:
     about = "serve a recording as StableToolBench's POST /virtual"
     parser = add_command(commands, "serve", about, _serve, "RECORDING [FLAG ...]")
     parser.add_argument("recording", metavar="RECORDING", help=_RECORDING)
-    parser.add_argument("--host", default="127.0.0.1", help="there is no login, so widen it with care (%(default)s)")
+    parser.add_argument("--host", default="127.0.0.1", help="any address but loopback needs a token (%(default)s)")
+    parser.add_argument(
+        "--token", help=f"what requests need, as bearer or `toolbench_key` (default: ${TOKEN_VARIABLE})"
+    )
     parser.add_argument("--port", type=int, default=8080, help="(default: %(default)s)")
     parser.add_argument("--upstream", metavar="URL", help="a real tool service, asked for what is not recorded")
     parser.add_argument(
@@ -58,6 +62,7 @@ def _import(arguments: argparse.Namespace) -> int:
 def _serve(arguments: argparse.Namespace) -> int:
     from engine.runs.virtual import plan_virtual
 
+    address = Address.load(vars(arguments))
     settings = load_settings(given_settings(arguments), arguments.config)
     virtual = plan_virtual(
         settings,
@@ -68,19 +73,24 @@ def _serve(arguments: argparse.Namespace) -> int:
         saves=not arguments.no_save,
     )
     with suppress(KeyboardInterrupt):
-        (_serve_here if settings.local else _serve_on_ray)(virtual, arguments.host, arguments.port)
+        (_serve_here if settings.local else _serve_on_ray)(virtual, address)
     return 0
 
 
-def _serve_on_ray(virtual: "VirtualPlan", host: str, port: int) -> None:
+def _serve_on_ray(virtual: "VirtualPlan", address: Address) -> None:
     from engine.distributed.virtual import served
 
-    with served(virtual, host, port) as url:
+    with served(virtual, address) as url:
         wait_at(url)
 
 
-def _serve_here(virtual: "VirtualPlan", host: str, port: int) -> None:
+def _serve_here(virtual: "VirtualPlan", address: Address) -> None:
     from engine.runs.assembly import build_model
     from engine.toolbench.virtual import ROUTE
+    from engine.web.guards import Guarded
 
-    serve_here(host, port, lambda: virtual.build(build_model(virtual.plan) if virtual.simulates else None).app(), ROUTE)
+    def app() -> Guarded:
+        service = virtual.build(build_model(virtual.plan) if virtual.simulates else None)
+        return Guarded(ROUTE, service.handle, address.secret)
+
+    serve_here(address.host, address.port, app, ROUTE)

@@ -18,6 +18,7 @@ from engine.core.terminal import note
 from engine.toolbench.corpus import CORPUS_FILE
 from engine.toolbench.queries import read_queries
 from engine.toolbench.relevance import Labelled, read_labelled
+from engine.web.options import TOKEN_VARIABLE, Address
 
 
 def register(commands: Any) -> None:
@@ -46,7 +47,8 @@ def register(commands: Any) -> None:
     evaluate.set_defaults(run=_evaluate)
 
     serve = actions.add_parser("serve", help="answer POST /retrieve from a Ray Serve deployment")
-    add_flag(serve, "host", default="127.0.0.1", help="the route has no authentication (default: 127.0.0.1)")
+    add_flag(serve, "host", default="127.0.0.1", help="any address but loopback needs a token (default: 127.0.0.1)")
+    add_flag(serve, "token", help=f"the bearer token that requests need (default: ${TOKEN_VARIABLE})")
     add_flag(serve, "port", type=int, default=8001, metavar="N", help="0 takes a free one (default: 8001)")
     add_flag(serve, "num_replicas", type=positive, default=1, help="(default: 1)")
     add_index_flags(serve, local=False)
@@ -137,12 +139,12 @@ def _labelled(paths: list[str]) -> list[Labelled]:
 def _serve(arguments: argparse.Namespace) -> int:
     from engine.distributed.retriever import served
 
+    http = Address.load(vars(arguments))
     documents = read_documents(arguments)
     service = served(
         lambda: open_index(arguments, documents, on_ray=True),
         address=arguments.ray_address,
-        host=arguments.host,
-        port=arguments.port,
+        http=http,
         replicas=arguments.num_replicas,
     )
     with suppress(KeyboardInterrupt), service as url:

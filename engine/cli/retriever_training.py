@@ -4,13 +4,13 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from engine.cli.retriever_flags import add_flag, add_ray_flags
 from engine.cli.retriever_table import print_comparison
+from engine.core.claims import claimed
 from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder
 from engine.core.mirror import placed
@@ -43,12 +43,9 @@ def _prepare(arguments: argparse.Namespace) -> int:
         if not getattr(arguments, name):
             raise InputError(f"--{name} is needed")
     files, counts = training_files(arguments.query_file, arguments.index_file)
-    try:
-        Path(arguments.output_dir).mkdir(parents=True, exist_ok=True)
+    with claimed(folder := Folder(arguments.output_dir)):
         for name, text in files.items():
-            Path(arguments.output_dir, name).write_text(text, encoding="utf-8", newline="")
-    except OSError as error:
-        raise InputError(f"{error.filename or arguments.output_dir}: {error.strerror}") from None
+            folder.write(name, text.encode())
     if counts["unlisted"]:
         note(f"{counts['unlisted']} relevant API(s) are missing from their query's api_list, and give no pair")
     print(json.dumps(counts))
@@ -66,9 +63,9 @@ def _train(arguments: argparse.Namespace) -> int:
     data = read_data(recipe, note)
     recipe = recipe.model_copy(update={"model_name": placed(recipe.model_name)})
     fingerprint(recipe.model_name)
-    output = _empty_folder(recipe.output_path)
+    output = Folder(recipe.output_path)
     # Saving a model imports DeepSpeed where that is installed, which logs to stdout.
-    with output.writing() as folder, redirect_stdout(sys.stderr):
+    with claimed(output), _empty_folder(recipe.output_path).writing() as folder, redirect_stdout(sys.stderr):
         if arguments.local:
             from engine.retrieval.training import Training, Worker
 

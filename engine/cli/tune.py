@@ -24,6 +24,7 @@ def register(commands: Any) -> None:
     parser.add_argument("sweep", metavar="FILE", help="the sweep, as YAML")
     add_flag(parser, "output_dir", "a path or a URI; the same one resumes", metavar="FOLDER")
     add_flag(parser, "overwrite", "delete the folder's trials instead of resuming", action="store_true")
+    add_flag(parser, "forget_calls", str(Settings.model_fields["forget_calls"].description), action="store_true")
     add_flag(parser, "json", "print the summary as JSON on stdout", action="store_true")
     add_flag(parser, "ray_address", str(Settings.model_fields["ray_address"].description), metavar="ADDRESS")
 
@@ -32,7 +33,13 @@ def run(given: argparse.Namespace) -> int:
     if not given.output_dir:
         raise InputError("--output_dir is needed")
     with redirect_stdout(sys.stderr):
-        tuned = tune(given.sweep, output_dir=given.output_dir, overwrite=given.overwrite, ray_address=given.ray_address)
+        tuned = tune(
+            given.sweep,
+            output_dir=given.output_dir,
+            overwrite=given.overwrite,
+            forget_calls=given.forget_calls,
+            ray_address=given.ray_address,
+        )
         _print(tuned)
     if given.json:
         print(json.dumps(tuned.summary))

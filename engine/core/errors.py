@@ -1,18 +1,21 @@
 """Errors whose message is meant for the user: one line, with the place and the cause."""
 
-from collections.abc import Iterable
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from engine.core.secrets import without_keys
+
 MAX_CAUSE = 600
-MIN_SECRET = 8
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class ToolgroveError(Exception):
-    """The base of every expected error."""
+    """The base of every expected error. A URL in its message loses its keys."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_keys(message))
 
 
 class InputError(ToolgroveError):
@@ -34,7 +37,7 @@ def one_line(error: BaseException) -> str:
             ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
             for e in error.errors()[:5]
         )
-    text = " ".join(str(error).split())
+    text = without_keys(" ".join(str(error).split()))
     if isinstance(error, ToolgroveError):
         return text
     return f"{type(error).__name__}: {text}".removesuffix(": ")[:MAX_CAUSE]
@@ -46,11 +49,3 @@ def validated(kind: type[_Model], value: object, place: object = "") -> _Model:
         return kind.model_validate(value)
     except ValidationError as error:
         raise InputError(f"{place}: {one_line(error)}" if place else one_line(error)) from None
-
-
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """Blank out keys. Very short ones are placeholders such as `EMPTY`, and would match real words."""
-    for secret in secrets:
-        if len(secret) >= MIN_SECRET:
-            text = text.replace(secret, "[key]")
-    return text

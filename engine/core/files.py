@@ -1,14 +1,18 @@
 """Read the user's files. Every failure is an `InputError` that names the file, the place and the cause."""
 
 import json
+import os
 import re
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder, beside
 
 MAX_DATA_BYTES = 4 << 30
 MAX_YAML_BYTES = 1 << 20
@@ -17,11 +21,36 @@ _GAP = re.compile(r"[\s\ufeff]*")
 _NOT_TEXT = re.compile(r"|~|null|true|false|[-+]?(0|[1-9]\d*)|[-+]?\d*\.\d*(e[-+]\d+)?", re.IGNORECASE)
 
 
+@contextmanager
+def local_copy(path: str | Path) -> Iterator[Path]:
+    """A path as it is, and for a URI a copy that lasts as long as the block."""
+    if "://" not in str(path):
+        yield Path(path)
+        return
+    folder, name = beside(str(path))
+    with tempfile.TemporaryDirectory(prefix="toolgrove-") as staged:
+        folder.download(name, copy := Path(staged, "file"))
+        yield copy
+
+
+def write_file(location: str, data: bytes) -> None:
+    """Write one file at a path or a URI, whole or not at all."""
+    if "://" not in location and os.path.exists(location) and not os.path.isfile(location):
+        # A device or a pipe, such as /dev/stdout, must not be replaced.
+        with Folder(location).errors():
+            Path(location).write_bytes(data)
+        return
+    folder, name = beside(location)
+    folder.write(name, data)
+
+
 def read_text(path: str | Path, limit: int = MAX_DATA_BYTES) -> str:
+    """The text of a file at a path or a URI."""
     try:
-        if Path(path).stat().st_size > limit:
-            raise InputError(f"{path}: the file is over the limit of {limit >> 20} MiB")
-        return Path(path).read_text(encoding="utf-8-sig")
+        with local_copy(path) as file:
+            if file.stat().st_size > limit:
+                raise InputError(f"{path}: the file is over the limit of {limit >> 20} MiB")
+            return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

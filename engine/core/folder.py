@@ -1,19 +1,23 @@
-"""A folder on any pyarrow filesystem, in which every write is atomic."""
+"""A folder at a path or a URI. The two behave alike: a reader sees the old file, no file or the whole new one."""
 
 import os
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote, unquote, urlsplit
 
 from engine.core.errors import InputError
+from engine.core.stores import Entry
+from engine.core.stores.disk import Disk, sync
+from engine.core.stores.objects import Objects
 
 #: Emptied whenever a run starts.
 SCRATCH = ".partial"
-#: These show an object only once it is whole, and a rename costs them a copy.
-_OBJECT_STORES = ("s3", "gcs")
+#: Says who is writing to the folder.
+CLAIM = ".writer"
 _REQUESTS_IN_FLIGHT = 32
 
 Item = TypeVar("Item")
@@ -26,49 +30,62 @@ class StorageError(InputError):
 
 def below(location: str, name: str) -> str:
     """The location of a subfolder. A URI keeps its options."""
-    path, mark, options = location.partition("?") if "://" in location else (location, "", "")
-    return f"{path.rstrip('/')}/{name}{mark}{options}"
+    if "://" not in location:
+        return f"{location.rstrip('/')}/{name}"
+    path, mark, options = location.partition("?")
+    return f"{path.rstrip('/')}/{quote(name, safe='/@=')}{mark}{options}"
+
+
+def beside(location: str) -> tuple["Folder", str]:
+    """The folder that a file is in, and the file's name."""
+    if "://" not in location:
+        folder, name = os.path.split(location)
+        return Folder(folder or "."), name
+    Folder(location)
+    path, mark, options = location.partition("?")
+    folder, _, name = path.rpartition("/")
+    return Folder(f"{folder}{mark}{options}"), unquote(name)
 
 
 class Folder:
-    def __init__(self, location: str) -> None:
-        import pyarrow.fs
+    """`name` is free of the keys and options that a URI can hold, and is the same for every spelling of a place."""
 
+    def __init__(self, location: str) -> None:
         self.local = "://" not in location or location.startswith("file://")
+        self.store: Disk | Objects
         try:
-            if "://" in location:
-                self._fs, self._path = pyarrow.fs.FileSystem.from_uri(location)
+            if "://" in location and "#" in location:
+                raise ValueError("write a # in a URI as %23")
+            if self.local:
+                self.name = os.path.abspath(_path_of(location))
+                self.store = Disk(self.name)
             else:
-                self._fs, self._path = (
-                    pyarrow.fs.LocalFileSystem(),
-                    os.path.abspath(os.path.expanduser(location)),
-                )
-        except (ValueError, OSError):
-            raise InputError(f"{location.partition('://')[0]}://…: pyarrow cannot open this URI") from None
-        #: Free of the credentials and options that a URI can hold.
-        self.name: str = self._path if self.local else f"{location.partition('://')[0]}://{self._path}"
+                self.store = Objects(location)
+                self.name = self.store.name
+        except ValueError as error:
+            raise InputError(f"{location.partition('://')[0]}://…: this URI cannot be used: {error}") from None
 
     def make(self, *subfolders: str) -> None:
-        with self._errors(""):
-            for name in (*subfolders, SCRATCH):
-                self._fs.create_dir(f"{self._path}/{name}")
+        with self.errors():
+            for name in ("", *subfolders):
+                self.store.make(name)
 
     def create(self, *subfolders: str) -> None:
         """Make the folders, and clear away what a killed writer left half done."""
         self.make(*subfolders)
-        with self._errors(""):
-            self._fs.delete_dir_contents(f"{self._path}/{SCRATCH}")
+        with self.errors():
+            self.store.delete_folder(SCRATCH)
+            for name in ("", *subfolders):
+                self.store.tidy(name)
 
-    def entries(self, subfolder: str = "") -> list[Any]:
-        """pyarrow's `FileInfo` of each file and folder that is directly in a folder."""
-        import pyarrow.fs
-
-        with self._errors(subfolder):
-            return self._fs.get_file_info(pyarrow.fs.FileSelector(self._at(subfolder), allow_not_found=True))
+    def entries(self, subfolder: str = "") -> list[Entry]:
+        """Each file and folder that is directly in a folder."""
+        with self.errors(subfolder):
+            return [entry for entry in self.store.entries(subfolder) if entry.base_name != CLAIM]
 
     def sizes(self, subfolder: str = "") -> dict[str, int]:
         """The files directly in a folder, with their sizes."""
-        return {info.base_name: info.size for info in self.entries(subfolder) if info.is_file}
+        return {entry.base_name: entry.size for entry in self.entries(subfolder) if entry.is_file}
 
     def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterable[Result]:
         """`map`, for work that reads or writes here. On a remote store many requests are in flight."""
@@ -78,79 +95,89 @@ class Folder:
             return list(pool.map(work, items))
 
     def read(self, name: str) -> bytes | None:
-        with self._errors(name), suppress(FileNotFoundError), self._open("input", name) as stream:
-            return stream.read()
+        with self.errors(name), suppress(FileNotFoundError):
+            return self.store.read(name)
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        """A reader sees the old file, no file or the whole new one."""
-        if self._fs.type_name in _OBJECT_STORES:
-            with self._errors(name), self._open("output", name) as stream:
-                stream.write(data)
-            return
-        partial = f"{SCRATCH}/{uuid.uuid4().hex}"
-        with self._errors(name):
-            try:
-                with self._open("output", partial) as stream:
-                    stream.write(data)
-                self._fs.move(self._at(partial), self._at(name))
-            except OSError:
-                with suppress(OSError):
-                    self._fs.delete_file(self._at(partial))
-                raise
+        """The file is on stable storage when this returns."""
+        with self.errors(name):
+            self.store.write(name, data)
+
+    def write_new(self, name: str, data: bytes) -> bool:
+        """Write a file unless it is there. Of several writers, exactly one gets True."""
+        with self.errors(name), suppress(FileExistsError):
+            self.store.write(name, data, new=True)
+            return True
+        return False
 
     def delete(self, name: str) -> None:
-        with self._errors(name), suppress(FileNotFoundError):
-            self._fs.delete_file(self._at(name))
+        with self.errors(name):
+            self.store.delete(name)
 
     def delete_folder(self, subfolder: str) -> None:
-        with self._errors(subfolder), suppress(FileNotFoundError, NotADirectoryError):
-            self._fs.delete_dir(self._at(subfolder))
+        with self.errors(subfolder):
+            self.store.delete_folder(subfolder)
 
-    def download(self, name: str, target: str) -> None:
-        """Copy a file, or the contents of a subfolder, to this machine."""
-        import pyarrow.fs
-
-        with self._errors(name):
-            pyarrow.fs.copy_files(self._at(name), target, source_filesystem=self._fs)
+    def download(self, name: str, target: Path) -> None:
+        """Copy a file to this machine."""
+        with self.errors(name):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self.store.download(name, target)
 
     @contextmanager
     def writing(self, subfolder: str = "") -> Iterator[str]:
-        """A local folder, whose files are in `subfolder` afterwards. It is for libraries, and is not atomic."""
-        import pyarrow.fs
+        """A local folder for a library to write to. Its files are on stable storage in `subfolder` afterwards.
 
-        target = self._at(subfolder)
-        with self._errors(subfolder):
-            if self.local:
-                os.makedirs(target, exist_ok=True)
-                yield target
+        The largest go first, so that a store which refuses one has replaced the fewest.
+        """
+        with self.errors(subfolder):
+            if isinstance(self.store, Disk):
+                self.store.make(subfolder)
+                yield str(target := Path(self.name, subfolder))
+                for path in (*target.rglob("*"), target):
+                    with suppress(FileNotFoundError):
+                        sync(path)
                 return
             with tempfile.TemporaryDirectory(prefix="toolgrove-") as staged:
                 yield staged
-                for folder, _, _ in os.walk(staged):
-                    self._fs.create_dir(target + folder.removeprefix(staged))
-                pyarrow.fs.copy_files(staged, target, destination_filesystem=self._fs)
+                for file in sorted(
+                    filter(Path.is_file, Path(staged).rglob("*")), key=lambda file: -file.stat().st_size
+                ):
+                    self.store.upload(file, str(subfolder / file.relative_to(staged)))
 
     @contextmanager
     def reading(self, subfolder: str) -> Iterator[str]:
         """A local folder with the files of `subfolder`."""
         if self.local:
-            yield self._at(subfolder)
+            yield str(Path(self.name, subfolder))
             return
         with tempfile.TemporaryDirectory(prefix="toolgrove-") as staged:
-            self.download(subfolder, staged)
+            for name, _ in self.walk(subfolder):
+                self.download(name, Path(staged, os.path.relpath(name, subfolder)))
             yield staged
 
-    def _at(self, name: str) -> str:
-        return f"{self._path}/{name}".rstrip("/")
-
-    def _open(self, direction: str, name: str) -> Any:
-        return getattr(self._fs, f"open_{direction}_stream")(self._at(name), compression=None)
+    def walk(self, subfolder: str = "", skip: Callable[[str], bool] | None = None) -> Iterator[tuple[str, Entry]]:
+        """Every file below a folder, with its whole name, but for the files and folders that are to be skipped."""
+        for entry in self.entries(subfolder):
+            name = f"{subfolder}/{entry.base_name}".lstrip("/")
+            if not (skip and skip(name)):
+                yield from [(name, entry)] if entry.is_file else self.walk(name, skip)
 
     @contextmanager
-    def _errors(self, name: str) -> Iterator[None]:
+    def errors(self, name: str = "") -> Iterator[None]:
+        """Turn the store's errors into a `StorageError` that names the place."""
         try:
             yield
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else str(error)
             raise StorageError(f"{self.name}/{name}".rstrip("/") + f": {cause}") from None
+
+
+def _path_of(location: str) -> str:
+    if "://" not in location:
+        return os.path.expanduser(location)
+    parts = urlsplit(location)
+    if parts.netloc not in ("", "localhost") or "?" in location:
+        raise ValueError("a file URI is file:///folder, with any ? written as %3F")
+    return unquote(parts.path)

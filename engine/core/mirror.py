@@ -3,15 +3,13 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
 
 from filelock import FileLock
 
 from engine.core.errors import InputError
 from engine.core.folder import Folder, StorageError
+from engine.core.secrets import without_keys
 
 #: What training leaves beside a model.
 _LEFT_BEHIND = ("checkpoints", "tensorboard")
@@ -30,12 +28,12 @@ def on_disk(model: str) -> str:
     """A hub name or a path as it is, and for a URI a local copy. The copy is made again when a file there changes."""
     if "://" not in model:
         return model
-    if urlsplit(model).password:
+    if without_keys(model) != model:
         raise InputError("a model's URI is stored with its results, so give the store's keys in the environment")
     folder = Folder(model)
     if folder.local:
         return folder.name
-    files = dict(sorted(_files(folder, "")))
+    files = {name: (entry.size, entry.mtime_ns) for name, entry in sorted(folder.walk(skip=_is_left_out))}
     if not files:
         raise InputError(f"{folder.name}: no such model folder")
     key = hashlib.sha256(ascii((folder.name, files)).encode()).hexdigest()[:16]
@@ -46,8 +44,7 @@ def on_disk(model: str) -> str:
         with FileLock(copy.with_suffix(".lock")):
             if not copy.is_dir():
                 for name in files:
-                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                    folder.download(name, str(partial / name))
+                    folder.download(name, partial / name)
                 partial.rename(copy)
     except (OSError, StorageError) as error:
         shutil.rmtree(partial, ignore_errors=True)
@@ -55,12 +52,5 @@ def on_disk(model: str) -> str:
     return str(copy)
 
 
-def _files(folder: Folder, prefix: str) -> Iterator[tuple[str, Any]]:
-    for info in folder.entries(prefix):
-        name = prefix + info.base_name
-        if info.base_name.startswith(".") or name in _LEFT_BEHIND:
-            continue
-        if info.is_file:
-            yield name, (info.size, info.mtime_ns)
-        else:
-            yield from _files(folder, f"{name}/")
+def _is_left_out(name: str) -> bool:
+    return name in _LEFT_BEHIND or os.path.basename(name).startswith(".")

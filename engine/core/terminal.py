@@ -2,6 +2,8 @@
 
 import sys
 
+from engine.core.secrets import without_keys
+
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
@@ -9,4 +11,4 @@ def printable(text: str) -> str:
 
 def note(*lines: str) -> None:
     """Tell the user, on stderr: stdout is kept for results."""
-    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+    print(*(printable(without_keys(line)) for line in lines), sep="\n", file=sys.stderr, flush=True)

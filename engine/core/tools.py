@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -43,6 +43,11 @@ class Code(IntEnum):
         """Whether the call was turned away, and so changed nothing."""
         return self.name in _REFUSALS
 
+    @property
+    def doubtful(self) -> bool:
+        """Whether the reply leaves open what the call did."""
+        return self in (Code.TIMEOUT, Code.NOT_WORKING, Code.BAD_REPLY)
+
 
 _REFUSALS = {"UNKNOWN_TOOL", "BAD_INPUT", "UNAUTHORIZED", "UNSUBSCRIBED", "TOO_MANY_REQUESTS", "RATE_LIMITED"}
 
@@ -50,8 +55,8 @@ _REFUSALS = {"UNKNOWN_TOOL", "BAD_INPUT", "UNAUTHORIZED", "UNSUBSCRIBED", "TOO_M
 class Effect(StrEnum):
     """What a call can change.
 
-    A `WRITE` changes only state that the tool holds, so a fresh tool and a replay undo it. A tool that
-    declares nothing is `IRREVERSIBLE`.
+    A `WRITE` changes only state that the tool holds, so a fresh tool and a replay undo it. A tool has to
+    declare that: a bare `@action`, like a tool that declares nothing, is `IRREVERSIBLE`.
     """
 
     READ = "read"
@@ -60,7 +65,15 @@ class Effect(StrEnum):
 
 
 class Unsent(Outage):
-    """The call is known not to have reached its tool, so even an irreversible one may be made again."""
+    """The call is known not to have reached its tool, so even an irreversible one may be made again.
+
+    `headers` may say how long to wait. A `lasting` cause, such as a refused key, is not worth another try.
+    """
+
+    def __init__(self, message: str, headers: Mapping[str, str] | None = None, *, lasting: bool = False) -> None:
+        super().__init__(message)
+        self.headers = dict(headers or {})
+        self.lasting = lasting
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from engine.distributed.serving import ServedModel
 from engine.retrieval.lookup import Retriever
 from engine.runs.assembly import build_model
 from engine.runs.episode import Episodes
+from engine.runs.journal import calls_in_doubt
 from engine.runs.plan import Plan
 from engine.runs.records import Record
 from engine.runs.store import RunStore
@@ -60,7 +61,9 @@ class SearchActor:
             return record
         mark = await asyncio.to_thread(self._store.mark, task.id)
         if mark == _ALONE:
-            record = Record(query_id=task.id, status="failed", error="the query crashes the process that runs it")
+            in_doubt = await asyncio.to_thread(calls_in_doubt, self._store.folder, task.id)
+            cause = "the query crashes the process that runs it"
+            record = Record(query_id=task.id, status="failed", error=cause, in_doubt=in_doubt)
             return await asyncio.to_thread(self._store.save, record)
         return None if mark else await self._run_marked(task, _SUSPECT)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from engine.core.errors import InputError, ToolgroveError, redact
+from engine.core.errors import InputError, ToolgroveError
+from engine.core.secrets import redact
 
 #: Ray gives this label to the nodes that an autoscaler has started.
 _NODE_GROUP = "ray.io/node-group"

@@ -26,6 +26,8 @@ from engine.distributed.resources import gpu_replicas, ray_failures
 from engine.retrieval.index import Index
 from engine.retrieval.lookup import Hit, Lookup
 from engine.retrieval.route import ROUTE, respond
+from engine.web.guards import Guarded
+from engine.web.options import Address
 
 _MAX_BATCH = 32
 # Questions that arrive while a batch runs make up the next, so a lone one need hardly wait.
@@ -36,8 +38,9 @@ _MAX_THREADS = 4
 class RetrieverReplica:
     """`index` may be an object reference. The models run on a GPU only if the replica was given one."""
 
-    def __init__(self, index: Any, replicas: int) -> None:
+    def __init__(self, index: Any, replicas: int, http: Address | None = None) -> None:
         listen_on_loopback_only()
+        self._token = http.secret if http else None
         self._error: ToolgroveError | None = None
         self._counts = {"lookups": 0, "batches": 0}
         try:
@@ -54,7 +57,7 @@ class RetrieverReplica:
         return self._counts
 
     async def __call__(self, request: Request) -> Response:
-        return await respond(request, self)
+        return Guarded(ROUTE, lambda passed: respond(passed, self), self._token)
 
     async def look_up(self, lookup: Lookup) -> list[Hit] | ToolgroveError:
         try:
@@ -96,25 +99,25 @@ def retriever_deployment(*, replicas: int = 1, gpu: bool = False) -> Any:
 
 @contextmanager
 def deployed_retriever(
-    index: Index, name: str, *, replicas: int = 1, gpu: bool = False, route: str | None = None, clean_up: bool = True
+    index: Index, name: str, *, replicas: int = 1, gpu: bool = False, http: Address | None = None, clean_up: bool = True
 ) -> Iterator[ServedRetriever]:
     """The index goes through the object store: Serve would keep an argument in its controller's checkpoint."""
     stored = ray.put(index)
-    application = retriever_deployment(replicas=replicas, gpu=gpu).bind(stored, replicas)
-    with running(application, name, route=route, clean_up=clean_up) as handle:
+    application = retriever_deployment(replicas=replicas, gpu=gpu).bind(stored, replicas, http)
+    with running(application, name, route=ROUTE if http else None, clean_up=clean_up) as handle:
         yield ServedRetriever(handle)
 
 
 @contextmanager
-def served(build: Callable[[], Index], *, address: str | None, host: str, port: int, replicas: int) -> Iterator[str]:
+def served(build: Callable[[], Index], *, address: str | None, http: Address, replicas: int) -> Iterator[str]:
     """Yields where the retriever answers. `build` runs within the same Ray."""
     with (
         ray_session(address) as embedded,
         ray_failures("the retriever"),
-        http_proxy(host, port, embedded=embedded) as url,
+        http_proxy(http.host, http.port, embedded=embedded) as url,
     ):
         index = build()
         gpu, replicas = gpu_replicas(index.options.device, replicas, "the retriever")
         name = "toolgrove-retriever"
-        with deployed_retriever(index, name, replicas=replicas, gpu=gpu, route=ROUTE, clean_up=not embedded):
+        with deployed_retriever(index, name, replicas=replicas, gpu=gpu, http=http, clean_up=not embedded):
             yield url + ROUTE

@@ -18,7 +18,8 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from engine.core.errors import ToolgroveError, one_line, redact
+from engine.core.errors import ToolgroveError, one_line
+from engine.core.secrets import redact
 from engine.core.terminal import note
 from engine.distributed.cluster import ray_session
 from engine.distributed.fleet import fleet_for

@@ -4,10 +4,13 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine.training.reports import Point, Trained, describe, reporting
 from engine.training.settings import load_settings
+
+if TYPE_CHECKING:
+    from engine.training.plan import Plan
 
 
 def train(
@@ -25,25 +28,36 @@ def train(
     started = time.monotonic()
     loaded = load_settings(settings, config)
     from engine.training.plan import make_plan
-    from engine.training.trainer import Alone, Trainer
 
     plan = make_plan(loaded)
     overwrite = loaded.overwrite_output_dir
     if not overwrite and (result := plan.output.finished(plan.identity)):
         return Trained(folder=plan.output.name, **result)
+    with plan.output.claimed() as check_claim:
+        result = _fit(plan, on_progress, check_claim)
+        result["seconds"] = round(time.monotonic() - started, 1)
+        plan.output.update(result=result)
+    return Trained(folder=plan.output.name, **result)
+
+
+def _fit(plan: "Plan", on_progress: Callable[[Point], None] | None, check_claim: Callable[[], None]) -> dict[str, Any]:
+    from engine.training.trainer import Alone, Trainer
+
+    def watched(point: Point) -> None:
+        check_claim()
+        if on_progress:
+            on_progress(point)
+
     with ExitStack() as stack:
         trainer: Trainer
-        if loaded.local:
+        if plan.settings.local:
             trainer = Alone(plan)
         else:
             from engine.distributed.train_group import on_ray
 
             trainer = stack.enter_context(on_ray(plan))
         counts = trainer.corpus.counts()
-        plan.output.open(plan.identity | {"num_workers": trainer.workers}, overwrite=overwrite)
-        emit = stack.enter_context(reporting(plan, on_progress))
+        plan.output.open(plan.identity | {"num_workers": trainer.workers}, overwrite=plan.settings.overwrite_output_dir)
+        emit = stack.enter_context(reporting(plan, watched))
         emit(describe(counts, plan.kind, plan.tokenising.limit))
-        history = trainer.fit(emit)
-    result = {"counts": counts, "history": history, "seconds": round(time.monotonic() - started, 1)}
-    plan.output.update(result=result)
-    return Trained(folder=plan.output.name, **result)
+        return {"counts": counts, "history": trainer.fit(emit)}

@@ -2,6 +2,7 @@
 
 import os
 
+from engine.core.claims import claimed
 from engine.evaluation.judges import plan_judge
 from engine.tuning.outcome import Tuned
 from engine.tuning.splits import read_splits
@@ -14,6 +15,7 @@ def tune(
     *,
     output_dir: str | os.PathLike[str],
     overwrite: bool = False,
+    forget_calls: bool = False,
     ray_address: str | None = None,
 ) -> Tuned:
     """Run the sweep in a YAML file, and write the winner's settings and the reports to `output_dir`.
@@ -25,7 +27,8 @@ def tune(
     store = SweepStore(os.fspath(output_dir))
     if store.implies_finish() and not overwrite:
         loaded = loaded.model_copy(update={"infer": {"protocol": "finish"} | loaded.infer})
-    judge = plan_judge(loaded.judge_settings(store.place(TUNE_REPORT)))
+    judging = loaded.judge_settings(store.place(TUNE_REPORT))
+    judge = plan_judge(judging)
     work, order = read_splits(loaded, judged=judge is not None)
     identity = {
         "defaults": work.identity,
@@ -33,7 +36,13 @@ def tune(
         "judge": judge and judge.identity,
         "rounds": loaded.evaluate.get("evaluate_times", 1),
     }
-    store.open(loaded.identity() | identity, overwrite=overwrite)
-    from engine.distributed.sweeping import sweep_on_ray
+    if judge and judge.endpoint and "endpoint" not in judging.shared.unchanged:
+        identity["judge_endpoint"] = judge.endpoint
+    settings = work.plan.settings
+    with claimed(store.folder):
+        store.open(
+            loaded.identity() | identity, overwrite=overwrite, forget_calls=forget_calls, unchanged=settings.unchanged
+        )
+        from engine.distributed.sweeping import sweep_on_ray
 
-    return sweep_on_ray(loaded, store, work, order, judge, ray_address or work.plan.settings.ray_address)
+        return sweep_on_ray(loaded, store, work, order, judge, ray_address or settings.ray_address)

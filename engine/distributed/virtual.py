@@ -14,6 +14,8 @@ from engine.distributed.serving import ServedModel, deployed, model_replicas
 from engine.runs.assembly import build_model
 from engine.runs.virtual import VirtualPlan
 from engine.toolbench.virtual import ROUTE
+from engine.web.guards import Guarded
+from engine.web.options import Address
 
 _NAME = "toolgrove-virtual"
 _IN_FLIGHT = 1024
@@ -22,8 +24,9 @@ _IN_FLIGHT = 1024
 class VirtualReplica:
     """There is only one, so that equal requests meet and share a reply."""
 
-    def __init__(self, virtual: VirtualPlan, handle: Any) -> None:
+    def __init__(self, virtual: VirtualPlan, handle: Any, address: Address) -> None:
         listen_on_loopback_only()
+        self._token = address.secret
         remote = virtual.simulates and virtual.plan.remote
         self._service = virtual.build(build_model(virtual.plan) if remote else handle and ServedModel(handle))
 
@@ -31,19 +34,19 @@ class VirtualReplica:
         """What can fail to load is the model, whose own deployment reports it."""
 
     async def __call__(self, request: Request) -> Response:
-        return await self._service.handle(request)
+        return Guarded(ROUTE, self._service.handle, self._token)
 
 
 @contextmanager
-def served(virtual: VirtualPlan, host: str, port: int) -> Iterator[str]:
-    """Yields where the service answers. On a cluster, `host` and `port` are those of the head node."""
+def served(virtual: VirtualPlan, address: Address) -> Iterator[str]:
+    """Yields where the service answers. On a cluster, the `address` is that of the head node."""
     with (
         ray_session(virtual.plan.settings.ray_address) as embedded,
         ray_failures("the tool service", secrets=virtual.plan.secrets()),
-        http_proxy(host, port, embedded=embedded) as url,
+        http_proxy(address.host, address.port, embedded=embedded) as url,
         _model(virtual, embedded) as handle,
     ):
-        service = deployment(VirtualReplica, "service", max_ongoing_requests=_IN_FLIGHT).bind(virtual, handle)
+        service = deployment(VirtualReplica, "service", max_ongoing_requests=_IN_FLIGHT).bind(virtual, handle, address)
         with running(service, _NAME, route=ROUTE, clean_up=not embedded):
             yield url + ROUTE
 

@@ -73,7 +73,10 @@ def _score(sheets: list[Sheet], compat: bool) -> Score:
         return lambda g: value(g.votes) if g.votes else PASSED[g.outcome]
 
     def won(worth: Mapping[Preference, float | None]) -> Rate | None:
-        return rate(lambda g: worth[preference(g.ballot)] if g.ballot else None, lambda g: g.ballot)
+        """Over the attempts that the reference made too."""
+        ballots = [[[g.ballot for g in repeats if g.ballot] for repeats in sheet] for sheet in sheets]
+        scores = [[[worth[preference(each)] for each in own] for own in sheet if own] for sheet in ballots]
+        return floor_rate(list(filter(None, scores)))
 
     def checked(name: str) -> Rate | None:
         return rate(
@@ -138,8 +141,11 @@ def _spend(attempts: list[Attempt], price: Price | None) -> Spend:
 
 
 def comparison(run: str, reference: str, grades: Grades, *, compat: bool) -> Comparison:
+    def attempted(repeats: list[Graded]) -> list[Graded]:
+        return [graded for graded in repeats if graded.outcome != "missing"]
+
     def passed(repeats: list[Graded]) -> float | None:
-        scores = [tooleval_chance(g.votes) if compat and g.votes else PASSED[g.outcome] for g in repeats]
+        scores = [tooleval_chance(g.votes) if compat and g.votes else PASSED[g.outcome] for g in attempted(repeats)]
         known = [score for score in scores if score is not None]
         return fmean(known) if known else None
 
@@ -152,13 +158,15 @@ def comparison(run: str, reference: str, grades: Grades, *, compat: bool) -> Com
     preferences = Counter(map(preference, ballots))
     judged = sum(ballot.judged for ballot in ballots)
     # Were most queries open, the rest would be those that needed no judge, and no fair sample.
-    shared = sum(run in runs and reference in runs for runs in grades.values())
+    both = [runs for runs in grades.values() if run in runs and reference in runs]
+    shared = sum(bool(attempted(runs[run]) and attempted(runs[reference])) for runs in both)
     queries = sum(map(len, changes.values()))
     fair = queries > shared / 2 and any(g.outcome != "judge_error" for g in _judged(run, reference, grades))
     return Comparison(
         run=run,
         reference=reference,
         queries=queries,
+        left_out=len(both) - queries,
         difference=stats.difference(changes.values()) if fair else None,
         p_value=stats.paired_p_value(changes.values()) if fair else None,
         wins=preferences["win"],

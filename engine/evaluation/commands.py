@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from engine.core.claims import claimed
 from engine.core.errors import InputError
+from engine.core.files import write_file
 from engine.core.folder import Folder
 from engine.evaluation import stored
 from engine.evaluation.field import Field, read_field, split_name
 from engine.evaluation.folders import read_answers
+from engine.evaluation.grading import Grades
 from engine.evaluation.job import Evaluation, Host, write_files
 from engine.evaluation.page import render
 from engine.evaluation.results import Results
@@ -26,7 +29,15 @@ def report(runs: Sequence[str | os.PathLike[str]], settings: EvaluationSettings,
         raise InputError("give at least one run: a folder, or NAME=PATH")
     field = read_field(list(map(split_name, runs)), settings.test_ids, settings.method)
     evaluation = Evaluation(field, settings)
-    grades, results = evaluation.run(host)
+    with claimed(evaluation.folder):
+        grades, results = evaluation.run(host)
+        write_files(evaluation.folder, _report_files(field, grades, results, settings))
+    return results
+
+
+def _report_files(
+    field: Field, grades: Grades, results: Results, settings: EvaluationSettings
+) -> list[tuple[str, bytes]]:
     files = [(SUMMARY, json.dumps(results.summary(), indent=2).encode()), *table_files(results)]
     for run in field.runs:
         own = stored.pass_rates(field, grades, run, compat=settings.compat)
@@ -34,8 +45,7 @@ def report(runs: Sequence[str | os.PathLike[str]], settings: EvaluationSettings,
         if results.reference:
             own = stored.preferences(field, grades, results.reference, run)
             files += [(f"preference/{name}", data) for name, data in own]
-    write_files(evaluation.folder, [*files, (REPORT, render(results).encode())])
-    return results
+    return [*files, (REPORT, render(results).encode())]
 
 
 def convert(answer_dir: str, method: str, output: str) -> int:
@@ -43,10 +53,7 @@ def convert(answer_dir: str, method: str, output: str) -> int:
     attempts = read_answers(answer_dir, method)
     answers = {key: replace(attempt.answer, method=method) for key, attempt in attempts.items() if attempt.answer}
     try:
-        Path(output).parent.mkdir(parents=True, exist_ok=True)
-        Path(output).write_text(json.dumps({key: answer.as_json() for key, answer in answers.items()}))
-    except OSError as error:
-        raise InputError(f"{output}: {error.strerror}") from None
+        write_file(output, json.dumps({key: answer.as_json() for key, answer in answers.items()}).encode())
     except RecursionError:
         raise InputError(f"{answer_dir}: an answer has too many steps to be nested in JSON") from None
     return len(answers)
@@ -55,8 +62,9 @@ def convert(answer_dir: str, method: str, output: str) -> int:
 def pass_rate(converted: str, model: str, subsets: Sequence[str], settings: EvaluationSettings, host: Host) -> Results:
     field = _converted_field(converted, [model], subsets, settings)
     evaluation = _keeping_upstreams_files(field, settings)
-    grades, results = evaluation.run(host)
-    write_files(evaluation.folder, list(stored.pass_rates(field, grades, model, compat=settings.compat)))
+    with claimed(evaluation.folder):
+        grades, results = evaluation.run(host)
+        write_files(evaluation.folder, list(stored.pass_rates(field, grades, model, compat=settings.compat)))
     return results
 
 
@@ -67,13 +75,16 @@ def win_rate(
         raise InputError("--reference_model and --output_model are the same")
     field = _converted_field(converted, [reference, model], subsets, settings)
     evaluation = _keeping_upstreams_files(field, settings)
-    grades, results = evaluation.run(host)
-    write_files(evaluation.folder, list(stored.preferences(field, grades, reference, model)))
+    with claimed(evaluation.folder):
+        grades, results = evaluation.run(host)
+        write_files(evaluation.folder, list(stored.preferences(field, grades, reference, model)))
     return results
 
 
 def _converted_field(root: str, models: list[str], subsets: Sequence[str], settings: EvaluationSettings) -> Field:
     """Without `subsets`, those that every model has a file for, or the one that a file of test ids is named for."""
+    if "://" in root:
+        raise InputError(f"{root}: converted answers are read from a path, not a URI")
     if not subsets:
         owned = [{file.stem for file in Path(root, model).glob("[!.]*.json")} for model in models]
         subsets = in_order(set.intersection(*owned))

@@ -9,12 +9,13 @@ from typing import Any
 from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder, below
 from engine.evaluation.attempts import MISSING, Attempt, from_answer_file, from_converted, with_record
-from engine.runs.store import FORMAT_VERSION, MANIFEST, QUERIES, RECORDS
+from engine.runs.store import CUT_SHORT, FORMAT_VERSION, MANIFEST, QUERIES, RECORDS
 from engine.toolbench.answers import answer_name
 from engine.toolbench.converted import expecting, read_converted
 from engine.toolbench.subsets import SUBSETS, id_order
 
 WHOLE = "all"
+_UNREACHED = Attempt(status="failed", error="outages stopped the run before this query")
 _ANSWER_FILE = re.compile(r"([^_.][^_]*)_(.+)\.json")
 
 
@@ -115,7 +116,8 @@ def _run(source: _Source, wanted: str | None, *, alone: bool) -> Part | None:
     attempts |= dict(zip(keys, source.each(recorded, keys), strict=True))
     if listed := bool(settings) and QUERIES in source.files:
         with expecting(f"{source.name}/{QUERIES}", "a list of queries"):
-            attempts = dict.fromkeys(source.load(QUERIES)["query_ids"], MISSING) | attempts
+            queries = source.load(QUERIES)
+            attempts = dict.fromkeys(queries["query_ids"], _UNREACHED if queries.get(CUT_SHORT) else MISSING) | attempts
     owner, subset = _names(Path(source.name), Path(source.name).name, alone)
     if settings.get("task"):
         subset = re.sub(r"[^\w.-]+", "_", str(settings["task"]))

@@ -16,7 +16,7 @@ from engine.toolbench.converted import Answer
 from engine.toolbench.verdict_files import JUDGE_ERROR, SOLVABLE, SOLVED, UNSOLVED, UNSURE, Ballot, Votes
 
 EXACT = "exact scorer"
-_STANDING: dict[Outcome, int] = {"missing": 0, "unsolved": 1, "unsure": 2, "solved": 3}
+_STANDING: dict[Outcome, int] = {"unsolved": 1, "unsure": 2, "solved": 3}
 
 #: A run, a subset, a repeat and a query id.
 Key = tuple[str, str, int, str]
@@ -77,6 +77,7 @@ class Grader:
         graded = dict(zip(places, marks, strict=True))
         if (reference := self._reference) and reference in attempts:
             pairs = {(run, i): (reference, i % len(attempts[reference])) for run, i in places if run != reference}
+            pairs = {a: b for a, b in pairs.items() if "missing" not in (graded[a].outcome, graded[b].outcome)}
             ballots = await asyncio.gather(*(self._compare(graded[a], graded[b]) for a, b in pairs.items()))
             graded |= {place: replace(graded[place], ballot=b) for place, b in zip(pairs, ballots, strict=True)}
         return {run: [graded[run, repeat] for repeat in range(len(repeats))] for run, repeats in attempts.items()}

@@ -9,6 +9,7 @@ from engine.core.folder import Folder
 from engine.core.literals import encodable
 from engine.core.loops import run_to_end
 from engine.core.model import close
+from engine.core.secrets import without_keys
 from engine.evaluation import board
 from engine.evaluation.agreement import agreements, exact_labels, read_labels
 from engine.evaluation.causes import cause
@@ -75,7 +76,7 @@ class Evaluation:
         return grades, self._results(grades, panel)
 
     async def _grade(self, judge: Judge | None) -> tuple[Grades, Panel | None]:
-        panel = Panel(self._plan.identity, self.folder, judge, self.settings) if self._plan else None
+        panel = Panel(self._plan, self.folder, judge, self.settings) if self._plan else None
         grader = Grader(panel, self._stored, self.reference, self.settings)
         hidden = judge is None or self.settings.shared.disable_tqdm
         try:
@@ -105,13 +106,14 @@ class Evaluation:
             comparisons=tuple(board.comparison(name, str(reference), grades, compat=compat) for name in compared),
             agreements=(
                 *agreements("the exact scorers", exact_labels(grades), grades),
-                *agreements(str(self.settings.labels), self._labels, grades),
+                *agreements(without_keys(str(self.settings.labels)), self._labels, grades),
             ),
             judging=self._judging(panel) if panel else None,
             queries=tuple(self._queries(grades)),
         )
         doubts = self._doubts(results, grades, panel)
-        return replace(results, warnings=tuple(map(encodable, (*self.field.warnings, *self._warnings, *doubts))))
+        warnings = (*self.field.warnings, *self._warnings, *doubts)
+        return replace(results, warnings=tuple(encodable(without_keys(warning)) for warning in warnings))
 
     def _judging(self, panel: Panel) -> Judging:
         judging, price = panel.judging(), self._prices.get(JUDGE)
@@ -175,6 +177,5 @@ def _text(value: object) -> str | None:
 
 
 def write_files(folder: Folder, files: Sequence[tuple[str, bytes]]) -> None:
-    folder.make(*{name.rpartition("/")[0] for name, _ in files} - {""})
     for name, data in files:
         folder.write(name, data)

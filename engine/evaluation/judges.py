@@ -9,14 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from engine.core.errors import ContextOverflow, InputError, Outage, one_line, redact
+from engine.core.errors import ContextOverflow, InputError, Outage, one_line
 from engine.core.literals import encodable, read_literal
 from engine.core.messages import Message
 from engine.core.model import Model, Request, close
+from engine.core.secrets import redact
 from engine.evaluation.questions import SYSTEM, Question
 from engine.evaluation.settings import EvaluationSettings
 from engine.models.checkpoint import fingerprint
 from engine.runs.assembly import build_model
+from engine.runs.code_identity import imported_code
 from engine.runs.plan import CHAT, LOCAL, Plan, model_fields, plan_tools
 from engine.tools.loading import Reference
 
@@ -55,6 +57,10 @@ class JudgePlan:
     temperature: float = 0.0
     model: Plan | None = None
     function: Reference | Callable[..., Any] | None = None
+
+    @property
+    def endpoint(self) -> str | None:
+        return self.model.endpoint if self.model else None
 
 
 def plan_judge(settings: EvaluationSettings) -> JudgePlan | None:
@@ -104,14 +110,18 @@ def _load(function: Reference | Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _code_identity(function: Reference | Callable[..., Any]) -> str:
-    """Its name, and a hash of its source and its module's, so that an edit makes it another judge."""
+    """Its name, and a hash of its source, its module and what that imports. An edit makes it another judge."""
     loaded = _load(function)
     named = loaded if inspect.isroutine(loaded) else type(loaded)
     sources = [function.text] if isinstance(function, Reference) and function.text else []
     for code in () if sources else (named, inspect.getmodule(named)):
         with suppress(OSError, TypeError):
             sources.append(inspect.getsource(code) if code else "")
-    name = function.name if isinstance(function, Reference) else named.__name__
+    if isinstance(function, Reference):
+        name, imported = function.name, imported_code(function.module(), function.text)
+    else:
+        name, imported = named.__name__, imported_code(inspect.getmodule(named))
+    sources += imported
     return f"{name}@{hashlib.sha256(ascii(sources).encode()).hexdigest()[:12]}"
 
 

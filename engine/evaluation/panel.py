@@ -1,12 +1,13 @@
 """Get each verdict once: from the store, or else from the judge, within its limits.
 
-A verdict is a file named by the judge's identity, the prompt's hash and the round. Equal questions share one,
-whichever run they come from. A judge error is not stored, so a rerun asks again.
+A verdict is a file named by the judge's identity, the prompt's hash, the round and the judge's endpoint. Equal
+questions share one, whichever run they come from. A judge error is not stored, so a rerun asks again.
 """
 
 import asyncio
 import hashlib
 import json
+import re
 import time
 from collections import Counter
 from dataclasses import replace
@@ -14,7 +15,7 @@ from dataclasses import replace
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.task import derive_seed
-from engine.evaluation.judges import Judge, Verdict
+from engine.evaluation.judges import Judge, JudgePlan, Verdict
 from engine.evaluation.questions import SYSTEM, Question
 from engine.evaluation.results import Judging
 from engine.evaluation.settings import EvaluationSettings
@@ -22,19 +23,28 @@ from engine.evaluation.settings import EvaluationSettings
 FORMAT_VERSION = 1
 VERDICTS = "verdicts"
 MAX_OUTAGES = 32
+_NAME = re.compile(r"([0-9a-f]+-\d+)(-[0-9a-f]+)?\.json")
 _STORED = ("choice", "reason", "trimmed", "prompt_tokens", "completion_tokens")
 
 
 class Panel:
     """Without a `judge` it gives what is stored, and counts the rest as errors."""
 
-    def __init__(self, identity: str, folder: Folder, judge: Judge | None, settings: EvaluationSettings) -> None:
-        self.identity = identity
+    def __init__(self, plan: JudgePlan, folder: Folder, judge: Judge | None, settings: EvaluationSettings) -> None:
+        self.identity = plan.identity
+        self._ending = f"-{_digest(plan.endpoint)[:12]}.json" if plan.endpoint else ".json"
         self.errors: Counter[str] = Counter()
         self.trimmed = 0
         self._folder = folder
         self._judge = judge
         self._stored = set() if settings.overwrite else set(folder.sizes(VERDICTS))
+        #: By question and round, the files that count as this judge's: those that name no endpoint, or all.
+        moved = "endpoint" in settings.shared.unchanged
+        self._others = {
+            found[1]: found[0]
+            for found in map(_NAME.fullmatch, sorted(self._stored))
+            if found and (moved or not found[2])
+        }
         self._verdicts: dict[str, asyncio.Task[Verdict]] = {}
         self._slots = asyncio.Semaphore(settings.max_eval_threads)
         self._gap = 60 / settings.requests_per_minute if settings.requests_per_minute else 0.0
@@ -44,7 +54,7 @@ class Panel:
 
     async def ask(self, question: Question, round: int) -> Verdict:
         prompt = _digest(SYSTEM, question.prompt(), question.tool().schema())
-        name = f"{_digest(self.identity, prompt)[:32]}-{round}.json"
+        name = f"{_digest(self.identity, prompt)[:32]}-{round}"
         if name not in self._verdicts:
             self._verdicts[name] = asyncio.create_task(self._obtain(name, question, prompt, round))
         return await self._verdicts[name]
@@ -60,8 +70,10 @@ class Panel:
             completion_tokens=counts["completion_tokens"],
         )
 
-    async def _obtain(self, name: str, question: Question, prompt: str, round: int) -> Verdict:
-        verdict = await asyncio.to_thread(self._read, name, question) if name in self._stored else None
+    async def _obtain(self, stem: str, question: Question, prompt: str, round: int) -> Verdict:
+        name = stem + self._ending
+        stored = name if name in self._stored else self._others.get(stem)
+        verdict = await asyncio.to_thread(self._read, stored, question) if stored else None
         if verdict:
             self._counts["reused"] += 1
         else:

@@ -88,15 +88,15 @@ def _test_ids(path: str, location: str) -> list[str]:
 
 
 def _rate(name: str, scores: Iterable[float | None], missing: int) -> Json:
-    rate = floor_rate([[[score] for score in (*scores, *[0.0] * missing)]])
+    scores = list(scores)
+    rate = floor_rate([[[score] for score in (*scores, *[0.0] * missing)]]) if scores or missing else None
     value, low, high = (round(number, 1) for number in asdict(rate).values()) if rate else (None, None, None)
-    return {name: value, f"{name}_interval": rate and [low, high]}
+    return {name: value, f"{name}_interval": rate and [low, high], f"{name}_is_floor": bool(rate) and None in scores}
 
 
 def _passes(votes: list[Votes], missing: int) -> Json:
     outcomes = list(map(outcome, votes))
     counts = asdict(tally(outcomes)) | {"missing": missing}
-    del counts["failed"]
     return _rate("pass_rate", (PASSED[result] for result in outcomes), missing) | counts
 
 
@@ -109,13 +109,14 @@ def _upstream_rates(votes: list[Votes], missing: int) -> Json:
 
 
 def _preferences(ballots: list[Ballot], missing: int) -> Json:
+    """A query that only one run attempted is left out."""
     results = list(map(preference, ballots))
     counts, judged = Counter(results), sum(ballot.judged for ballot in ballots)
-    rates = _rate("win_rate", (WON[result] for result in results), missing)
+    rates = _rate("win_rate", (WON[result] for result in results), 0)
     return {
         **rates,
-        **_rate("sowr", (WON_OUTRIGHT[result] for result in results), missing),
-        "tie_rate": None if rates["win_rate"] is None else round(100 * counts["tie"] / (len(results) + missing), 1),
+        **_rate("sowr", (WON_OUTRIGHT[result] for result in results), 0),
+        "tie_rate": None if rates["win_rate"] is None else round(100 * counts["tie"] / len(results), 1),
         "flip_rate": round(100 * sum(ballot.flipped for ballot in ballots) / judged, 1) if judged else None,
         "wins": counts["win"],
         "ties": counts["tie"],

@@ -96,12 +96,13 @@ class Comparison:
 
     `difference` is the run's pass rate less the reference's, in points, over the `queries` decided for both, and
     `p_value` its two-sided paired test. `flip_rate` is the share of `judged_pairs` whose winner changed with their
-    order.
+    order. `left_out` counts the other queries, which one of the two did not attempt or has no verdict on.
     """
 
     run: str
     reference: str
     queries: int
+    left_out: int = 0
     difference: Rate | None
     p_value: float | None
     wins: int

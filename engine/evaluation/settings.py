@@ -14,7 +14,7 @@ from engine.runs.settings import Settings, load_with_shared
 #: The settings that mean the same as in a run.
 SHARED = (
     *("compat", "base_url", "openai_key", "api_pool_file", "max_retries", "request_timeout"),
-    *("device", "dtype", "local", "ray_address", "num_replicas", "disable_tqdm"),
+    *("device", "dtype", "local", "ray_address", "num_replicas", "disable_tqdm", "unchanged"),
 )
 JUDGE = "judge"
 

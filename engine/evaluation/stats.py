@@ -54,11 +54,20 @@ def _wilson(mean: float, size: float) -> Rate:
 
 
 def difference(subsets: Subsets) -> Rate | None:
-    """As `rate`, for the paired differences of two runs' scores."""
+    """As `rate`, for the paired differences of two runs' scores. It excludes zero exactly when the paired test does.
+
+    Where the two would disagree, the end that is nearer zero is the test's own, by Miettinen's test-based limit.
+    """
+    subsets = list(subsets)
     halved = rate([(change + 1) / 2 for change in changes] for changes in subsets)
     if halved is None or halved.low is None or halved.high is None:
         return None
-    return Rate(2 * halved.value - 100, 2 * halved.low - 100, 2 * halved.high - 100)
+    value, low, high = (2 * number - 100 for number in (halved.value, halved.low, halved.high))
+    p = paired_p_value(subsets)
+    if (low > 0 or high < 0) != (p < 0.05):
+        near = value * (1 - _Z / max(-NormalDist().inv_cdf(max(p, 1e-300) / 2), 1))
+        low, high = (near, high) if value > 0 else (low, near)
+    return Rate(value, low, high)
 
 
 def paired_p_value(subsets: Subsets) -> float:

@@ -1,14 +1,15 @@
 """Pass-rate and preference files: take statuses from them, and write an evaluation's as such files."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from engine.core.errors import InputError
+from engine.core.folder import Folder, below
 from engine.evaluation.field import Field
 from engine.evaluation.grading import Grades, Key
 from engine.evaluation.votes import preference, tooleval_chance
-from engine.toolbench.converted import expecting
+from engine.toolbench.converted import Answer, expecting
 from engine.toolbench.verdict_files import (
+    OUTAGE,
     Votes,
     pass_rate_files,
     preference_files,
@@ -16,6 +17,8 @@ from engine.toolbench.verdict_files import (
     read_votes,
     step_texts,
 )
+
+_NO_ANSWER = Answer(query="", tools=[], method="", finish="", turns=())
 
 
 def stem(subset: str, *runs: str, repeat: int = 0) -> str:
@@ -29,7 +32,8 @@ def read_stored(folder: str, field: Field) -> tuple[dict[Key, Votes], list[str]]
     for run, subsets in field.runs.items():
         for subset, repeat, part in ((s, i, part) for s, parts in subsets.items() for i, part in enumerate(parts)):
             name = f"{stem(subset, run, repeat=repeat)}.json"
-            path = next(filter(Path.is_file, (Path(folder, run, name), Path(folder, name))), None)
+            places = (below(folder, run), folder)
+            path = next((below(place, name) for place in places if name in Folder(place).sizes()), None)
             if path is None:
                 warnings.append(f"{folder}: there is no {name}, so those answers go to the judge.")
                 continue
@@ -37,7 +41,7 @@ def read_stored(folder: str, field: Field) -> tuple[dict[Key, Votes], list[str]]
             for key, entry in read_results(path).items():
                 with expecting(f"{path}: query {key}", "a pass-rate result"):
                     votes = read_votes(entry)
-                if key in part.attempts and (answer := part.attempts[key].answer):
+                if not votes.outage and key in part.attempts and (answer := part.attempts[key].answer):
                     if answer.calls and votes.final_step not in (None, step_texts(answer)[1]):
                         stale += 1
                     else:
@@ -54,7 +58,12 @@ def pass_rates(field: Field, grades: Grades, run: str, *, compat: bool) -> Itera
     for subset, parts in field.runs[run].items():
         for repeat in range(len(parts)):
             marks = {key: grades[subset, key][run][repeat] for key in field.test_ids[subset]}
-            graded = {key: (g.attempt.answer, g.votes) for key, g in marks.items() if g.attempt.answer and g.votes}
+            graded: dict[str, tuple[Answer, Votes]] = {}
+            for key, mark in marks.items():
+                if mark.attempt.answer and mark.votes:
+                    graded[key] = mark.attempt.answer, mark.votes
+                elif mark.outcome == "failed":
+                    graded[key] = _NO_ANSWER, OUTAGE
             chances = {key: tooleval_chance(votes) for key, (_, votes) in graded.items()} if compat else None
             yield from _both(stem(subset, run, repeat=repeat), pass_rate_files(run, graded, chances))
 

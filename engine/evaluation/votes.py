@@ -27,6 +27,8 @@ WON_OUTRIGHT: dict[Preference, float | None] = WON | {"tie": 0.0}
 
 def outcome(votes: Votes) -> Outcome:
     """More than half of the rounds decide. Without that it is unsure, or a judge error if a round had one."""
+    if votes.outage:
+        return "failed"
     counts, half = Counter(votes.statuses), len(votes.statuses) / 2
     if counts[SOLVED] > half:
         return "solved"

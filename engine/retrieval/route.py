@@ -11,7 +11,6 @@ from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.retrieval.lookup import Lookup, Retriever
 
 ROUTE = "/retrieve"
-MAX_BODY_BYTES = 1 << 20
 MAX_TOP_K = 10_000
 
 
@@ -24,15 +23,11 @@ class _Body(BaseModel):
 
 
 async def respond(request: Request, retriever: Retriever) -> Response:
+    """For a request that has passed the guards."""
     if request.method != "POST":
         return _reply(405, {"error": "use POST"}, Allow="POST")
-    data = b""
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            return _reply(413, {"error": f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB"})
     try:
-        body = _Body.model_validate_json(data)
+        body = _Body.model_validate_json(await request.body())
         hits = await retriever.retrieve(Lookup(body.query, body.top_k, body.excluded_tools))
     except (ValidationError, ToolgroveError) as error:
         return _reply(400 if isinstance(error, ValidationError | InputError) else 500, {"error": one_line(error)})

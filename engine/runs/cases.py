@@ -25,9 +25,8 @@ def suite_tasks(plan: Plan, beside: Sequence[Binding] = ()) -> list[Task]:
     assert plan.suite
     settings, suite, overrides = plan.settings, load_suite(plan.suite), plan.overrides
     drawing = settings.task_split, settings.task_seed
-    cases = (
-        [suite.ask(settings.question, *drawing)] if settings.question else suite.cases(settings.task_cases, *drawing)
-    )
+    count = settings.task_cases and min(settings.task_cases, settings.limit or settings.task_cases)
+    cases = [suite.ask(settings.question, *drawing)] if settings.question else suite.cases(count, *drawing)
     known: dict[str, Binding] = {}
     tasks = []
     for case in cases[: settings.limit]:

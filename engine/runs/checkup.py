@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from jsonschema import Draft202012Validator, SchemaError
 
-from engine.core.errors import InputError, ToolgroveError, one_line, redact
+from engine.core.errors import InputError, ToolgroveError, one_line
+from engine.core.secrets import redact
 from engine.core.task import Binding, Task
 from engine.core.tools import Code, Effect, Observation, ToolSpec
 from engine.core.validation import check_arguments

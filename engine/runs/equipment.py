@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from engine.core.model import Model, close
+from engine.core.secrets import LONG_SECRET
 from engine.core.task import Binding, Task
 from engine.core.tools import Effect
 from engine.runs import cases
@@ -22,7 +23,10 @@ class Equipment:
     def __init__(self, plan: Plan, model: Model | None = None, pacer: Pacer | None = None) -> None:
         settings = self._settings = plan.settings
         self.sources = build_sources(plan)
-        self._secrets = plan.secrets()
+        # A model's placeholder key, such as `none`, must not blank that word out of what the tools say.
+        of_model = {key for credential in plan.credentials for key in credential.secrets()}
+        of_model |= {settings.openai_key.get_secret_value()} if settings.openai_key else set()
+        self._secrets = [key for key in plan.secrets() if len(key) >= LONG_SECRET or key not in of_model]
         self._rates = RateLimits(settings.rate_limit, pacer)
         self._reads = SharedReads()
         self._own_model = build_model(plan.simulator) if plan.simulator else None

@@ -3,21 +3,26 @@
 A search is a function of its replies and results. Before and after each irreversible call, those so far are
 written to the run's folder. A later attempt is fed them, and so grows the same tree up to there without
 calling anything. A call that was begun and has no stored result is reported to the model as uncertain.
+
+A part is written only if it is not there yet. So of two attempts that run at once, only one can begin each call.
 """
 
 import asyncio
 import json
+import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
 from engine.core.errors import ContextOverflow, ToolgroveError, one_line
 from engine.core.folder import Folder
+from engine.core.literals import dump
 from engine.core.model import Completion, Model, Request
 from engine.core.tools import Change, Code, Effect, Environment, Observation, Unsent
+from engine.tools.toolbox import Toolbox
 
 FORMAT_VERSION = 1
 JOURNAL = "journal"
@@ -27,6 +32,10 @@ _UNCERTAIN = Observation(
     effect=Effect.IRREVERSIBLE,
 )
 _COMPLETION, _OBSERVATION = TypeAdapter(Completion), TypeAdapter(Observation)
+
+
+class Overtaken(ToolgroveError):
+    """Another attempt at the query has written to its journal."""
 
 
 class Journal:
@@ -45,8 +54,12 @@ class Journal:
         self._environment = environment
         self._guarded = guarded
         self._parts = 0
+        self._writer = uuid.uuid4().hex
+        #: Whether a stored result has stood in for an irreversible call.
+        self.replayed = False
+        self._doubts: dict[int, dict[str, Any]] = {}
         self._replies: list[Completion | str] = []
-        self._results: dict[int, tuple[str, Observation] | None] = {}
+        self._results: dict[int, tuple[dict[str, Any], Observation] | None] = {}
         self._new_replies: list[Any] = []
         self._new_calls: list[dict[str, Any]] = []
         self._reply_numbers, self._call_numbers = count(), count()
@@ -58,7 +71,7 @@ class Journal:
             except (ValueError, KeyError, TypeError, RecursionError) as error:
                 raise ToolgroveError(
                     f"{self._folder.name}/{self._part_name()} cannot be read ({one_line(error)}), so it is not "
-                    "known which irreversible calls were made; delete this query's journal to run it from the start"
+                    "known which irreversible calls were made; restore the file, or leave this query out"
                 ) from None
             self._parts += 1
 
@@ -68,7 +81,19 @@ class Journal:
         self._replies += [r if isinstance(r, str) else _COMPLETION.validate_python(r) for r in part["replies"]]
         for entry in part["calls"]:
             result = _OBSERVATION.validate_python(entry["result"]) if "result" in entry else _UNCERTAIN
-            self._results[entry["number"]] = None if entry.get("unsent") else (entry["name"], result)
+            self._results[entry["number"]] = None if entry.get("unsent") else (_call_in(entry), result)
+            self._note(entry)
+
+    @property
+    def in_doubt(self) -> tuple[dict[str, Any], ...]:
+        """The irreversible calls that were begun, in this attempt or an earlier, and whose outcome is not known."""
+        return tuple(self._doubts.values())
+
+    def _note(self, entry: dict[str, Any]) -> None:
+        result = _OBSERVATION.validate_python(entry["result"]) if "result" in entry else _UNCERTAIN
+        self._doubts.pop(entry["number"], None)
+        if result.effect == Effect.IRREVERSIBLE and result.code.doubtful and not entry.get("unsent"):
+            self._doubts[entry["number"]] = _call_in(entry)
 
     async def complete(self, request: Request) -> Completion:
         if (number := next(self._reply_numbers)) < len(self._replies):
@@ -85,11 +110,14 @@ class Journal:
 
     async def call(self, name: str, arguments: dict[str, Any], after: Sequence[Change] = ()) -> Observation:
         number = next(self._call_numbers)
-        if stored := self._results.get(number):
-            if stored[0] != name:
-                raise ToolgroveError(f"the search no longer follows its journal: it calls {name}, not {stored[0]}")
-            return stored[1]
         entry = {"number": number, "name": name, "arguments": arguments}
+        if stored := self._results.get(number):
+            if stored[0] != _call_in(entry):
+                raise ToolgroveError(
+                    f"the search no longer follows its journal, whose next call is {dump(stored[0])[:200]}"
+                )
+            self.replayed |= stored[1].effect == Effect.IRREVERSIBLE
+            return stored[1]
         if name not in self._guarded:
             result = await self._environment.call(name, arguments, after)
             self._new_calls.append(entry | {"result": asdict(result)})
@@ -105,8 +133,26 @@ class Journal:
 
     async def _write(self, entry: dict[str, Any]) -> None:
         part = {"toolgrove_journal": FORMAT_VERSION, "replies": self._new_replies, "calls": [*self._new_calls, entry]}
-        await asyncio.to_thread(self._folder.write, self._part_name(), json.dumps(part, default=repr).encode())
+        data = json.dumps(part | {"writer": self._writer}, default=repr).encode()
+        await asyncio.to_thread(self._add_part, self._part_name(), data)
         self._parts, self._new_replies, self._new_calls = self._parts + 1, [], []
+        self._note(entry)
+
+    def _add_part(self, name: str, data: bytes) -> None:
+        """A write whose reply was lost finds its own part there when it is tried again."""
+        if not self._folder.write_new(name, data) and self._folder.read(name) != data:
+            raise Overtaken(f"{self._folder.name}: another command is running this query")
 
     def _part_name(self) -> str:
         return f"{JOURNAL}/{self._query_id}.{self._parts}.json"
+
+
+def calls_in_doubt(folder: Folder, query_id: str) -> tuple[dict[str, Any], ...]:
+    """Those of a query that is not running."""
+    journal = Journal(folder, query_id, cast(Model, None), Toolbox((), {}, timeout=0), ())
+    journal.load()
+    return journal.in_doubt
+
+
+def _call_in(entry: dict[str, Any]) -> dict[str, Any]:
+    return {"name": entry["name"], "arguments": entry["arguments"]}

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 #: In the order of the help.
 GROUPS = (
@@ -22,6 +22,15 @@ FILES, TASKS, SEARCH, MODEL, LOCAL, REMOTE, TOOLS, RETRIEVAL, RECORDINGS, RUNNIN
 
 AS_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 PathText = Annotated[str, AS_PATH]
+
+
+def _no_uri(path: str) -> str:
+    if "://" in path:
+        raise ValueError("it must be a path, not a URI")
+    return path
+
+
+LocalPath = Annotated[PathText, AfterValidator(_no_uri)]
 ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Texts = Annotated[list[PathText], ONE_OR_MANY]
 

@@ -1,5 +1,6 @@
 """A run's settings with every reference resolved: what a worker needs to build its objects."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -11,9 +12,10 @@ from pydantic import SecretStr
 
 from engine.core.errors import InputError
 from engine.core.mirror import placed
+from engine.core.secrets import without_keys
 from engine.formats.pack import Pack, load_pack
 from engine.models.checkpoint import Checkpoint
-from engine.models.remote.keys import Credential, read_pool
+from engine.models.remote.keys import NO_KEY, Credential, read_pool
 from engine.runs.settings import Settings
 from engine.tasks.prompt import suite_pack
 from engine.tasks.registry import find_suite, load_suite
@@ -26,8 +28,8 @@ from engine.tools.python import portable
 LOCAL, CHAT, COMPLETIONS, CUSTOM = "toolllama", "chatgpt_function", "davinci", "custom"
 DEFAULT_CHAT_MODEL = "gpt-4-turbo-2024-04-09"
 DEFAULT_CONTEXT = 8192
-# The SDK sends no request without a key, and local servers take any.
-_NO_KEY = "EMPTY"
+#: OpenAI's limit on `tools`.
+MAX_CHAT_TOOLS = 128
 _RELEASED = re.compile(r"toolllama", re.IGNORECASE)
 
 
@@ -74,10 +76,17 @@ class Plan:
     def overrides(self) -> Overrides:
         return Overrides(self.settings.effects)
 
+    @property
+    def endpoint(self) -> str | None:
+        """Who answers for a remote model. A URL's path may hold a key, so it is known by a digest."""
+        urls = sorted({without_keys(credential.api_base or "").rstrip("/") for credential in self.credentials})
+        servers = ", ".join(dict.fromkeys(urlsplit(url).netloc for url in urls))
+        return f"{servers} ({hashlib.sha256(ascii(urls).encode()).hexdigest()[:8]})" if urls else None
+
     def secrets(self) -> list[str]:
         return [
             *self.settings.secrets(),
-            *(credential.api_key.get_secret_value() for credential in self.credentials),
+            *(secret for credential in self.credentials for secret in credential.secrets()),
             *(secret for listing in self.listings.values() for secret in listing.secrets),
             *(self.simulator.secrets() if self.simulator else ()),
         ]
@@ -183,7 +192,7 @@ def _credentials(settings: Settings) -> tuple[Credential, ...]:
     pool = read_pool(settings.api_pool_file) if settings.api_pool_file else []
     # The single key belongs to --base_url; without one it is not sent to a pool's endpoints.
     if not pool or (settings.openai_key and settings.base_url):
-        pool.append(Credential(api_key=settings.openai_key or SecretStr(_NO_KEY)))
+        pool.append(Credential(api_key=settings.openai_key or SecretStr(NO_KEY)))
     for credential in pool:
         source = f"{settings.api_pool_file}: api_base" if credential.api_base else "--base_url"
         credential.api_base = check_url(credential.api_base or settings.base_url, source)

@@ -1,36 +1,42 @@
 """Everything that happens before the first model call: read, check, and open the run's folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engine.core.claims import claimed
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.task import Task
-from engine.models.remote.chat import MAX_TOOLS
 from engine.runs.assembly import build_rules, settle
 from engine.runs.cases import suite_tasks
 from engine.runs.corpus import Corpus, plan_corpus
 from engine.runs.identity import model_identity, run_identity
-from engine.runs.plan import CHAT, Plan, model_fields, plan_tools
+from engine.runs.plan import CHAT, MAX_CHAT_TOOLS, Plan, model_fields, plan_tools
 from engine.runs.records import Record
 from engine.runs.settings import Settings, load_settings
 from engine.runs.sources import Unserved, list_sources, named_bindings, source_checker, start_recording
 from engine.runs.store import RunStore, refuse_if_temporary
 from engine.runs.tasks import resolve_tasks
-from engine.toolbench.queries import parse_queries, read_queries
+from engine.toolbench.queries import MAX_APIS, parse_queries, read_queries
 from engine.toolbench.templates import read_samples
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """`finished` holds the records of the tasks that an earlier run has answered. An open-domain run has a `corpus`."""
+    """`finished` holds the records of the tasks that an earlier run has answered. An open-domain run has a `corpus`.
+
+    `every_id` also has the folder's queries that this start leaves out. `check_claim` raises if the folder is lost.
+    """
 
     plan: Plan
     store: RunStore
     tasks: list[Task]
     finished: dict[str, Record]
-    corpus: Corpus | None = None
+    corpus: Corpus | None
+    every_id: list[str]
+    check_claim: Callable[[], None]
 
     @property
     def pending(self) -> list[Task]:
@@ -47,8 +53,12 @@ class Work:
     identity: dict[str, Any]
 
 
-def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None = None) -> Job:
-    """`queries` stands in for the query file. Raises `InputError`, and then leaves the folder as it was."""
+@contextmanager
+def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None = None) -> Iterator[Job]:
+    """The folder is this job's alone while the block lasts. `queries` stands in for the query file.
+
+    Raises `InputError`, and then leaves the folder as it was.
+    """
     if not settings.output_answer_file:
         raise InputError("--output_answer_file is needed: the folder for the run")
     store = RunStore(settings.output_answer_file, settings.method)
@@ -56,9 +66,10 @@ def prepare(settings: Settings, queries: Iterable[str | dict[str, Any]] | None =
         settings = settings.model_copy(update={"protocol": "finish"})
     work = examine(settings, queries)
     ids = [task.id for task in work.tasks]
-    store.open(work.identity, ids, overwrite=settings.overwrite, model_path=work.plan.settings.model_path)
-    start_recording(work.plan)
-    return Job(work.plan, store, work.tasks, store.finished(ids), work.corpus)
+    with claimed(store.folder) as check_claim:
+        every_id = store.open(work.identity, ids, work.plan.settings)
+        start_recording(work.plan)
+        yield Job(work.plan, store, work.tasks, store.finished(ids), work.corpus, every_id, check_claim)
 
 
 def examine(settings: Settings, queries: Iterable[str | dict[str, Any]] | None = None) -> Work:
@@ -127,9 +138,12 @@ def _check_tools(plan: Plan, tasks: Sequence[Task], source: str, corpus: Corpus 
     found += len(plan.pack.offer((), dead_ends=build_rules(plan).dead_ends))
     for task in tasks:
         place = f"{source}: query {task.id}"
-        if plan.backbone == CHAT and len(task.bindings) + found > MAX_TOOLS:
+        if len(task.bindings) > MAX_APIS:
+            raise InputError(f"{place}: it has {len(task.bindings):,} tools, over the limit of {MAX_APIS:,}; {advice}")
+        if plan.backbone == CHAT and len(task.bindings) + found > MAX_CHAT_TOOLS:
             raise InputError(
-                f"{place}: it has {len(task.bindings) + found} tools, and a chat endpoint takes {MAX_TOOLS}; {advice}"
+                f"{place}: it has {len(task.bindings) + found} tools, and a chat endpoint takes "
+                f"{MAX_CHAT_TOOLS}; {advice}"
             )
         try:
             for binding in task.bindings:

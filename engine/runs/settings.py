@@ -8,10 +8,25 @@ from typing import Any, Literal, TypeVar
 from pydantic import InstanceOf, field_validator
 
 from engine.core.errors import validated
+from engine.core.secrets import keys_in_url
 from engine.models.export import with_export
 from engine.models.remote.keys import Key
 from engine.runs.given import Config, layers
-from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RUNNING, SEARCH, TASKS, Options, PathText, free, option
+from engine.runs.key_owners import OPENAI, overlaid
+from engine.runs.options import (
+    FILES,
+    LOCAL,
+    MODEL,
+    REMOTE,
+    RUNNING,
+    SEARCH,
+    TASKS,
+    Options,
+    PathText,
+    Texts,
+    free,
+    option,
+)
 from engine.runs.retrieval_settings import RetrievalSettings
 from engine.search.strategies import strategy_for
 from engine.tasks.registry import BUILT_IN
@@ -36,6 +51,12 @@ class Settings(RetrievalSettings):
     output_answer_file: PathText | None = free(FILES, "the run's folder: a path, or a URI such as s3://…")
     limit: int | None = free(FILES, "run only the first so many queries", ge=1)
     overwrite: bool = free(FILES, "delete the folder's earlier results instead of resuming", False)
+    forget_calls: bool = free(
+        FILES, "with --overwrite, also delete the journal: its irreversible calls are made again", False
+    )
+    unchanged: Texts = free(
+        FILES, "use stored work though these differ, such as `endpoint` for a server that moved", []
+    )
 
     task: str | InstanceOf[Suite] | None = free(TASKS, f"a suite to run: {', '.join(BUILT_IN)}, or file.py:name")
     question: str | None = free(TASKS, "run this one question, with the tools or in the suite's environment")
@@ -102,7 +123,7 @@ class Settings(RetrievalSettings):
     max_batch_size: int = free(LOCAL, "requests in one step", 64, ge=1, le=4096)
 
     chatgpt_model: str | None = option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")
-    base_url: str | None = free(REMOTE, "the endpoint, as http://127.0.0.1:8000/v1")
+    base_url: str | None = free(REMOTE, "the endpoint, as http://127.0.0.1:8000/v1", repr=False)
     openai_key: Key | None = free(REMOTE, "the endpoint's key")
     api_pool_file: PathText | None = free(REMOTE, "a JSON list of {api_key, api_base, organization}")
     legacy_functions: bool = option(REMOTE, "send `functions` instead of `tools`", False)
@@ -124,7 +145,11 @@ class Settings(RetrievalSettings):
 
     def secrets(self) -> list[str]:
         keys = (self.openai_key, self.toolbench_key, self.rapidapi_key)
-        return [key.get_secret_value() for key in keys if key]
+        urls = (self.base_url, self.service_url, self.output_answer_file, self.record, self.replay, self.index_dir)
+        return [
+            *(key.get_secret_value() for key in keys if key),
+            *(key for url in urls for key in keys_in_url(url or "")),
+        ]
 
 
 def environment_names(name: str) -> tuple[str, ...]:
@@ -133,19 +158,22 @@ def environment_names(name: str) -> tuple[str, ...]:
 
 def load_settings(given: Mapping[str, Any], config: Config = None) -> Settings:
     """What is given wins over the YAML file, and that over the environment. Empty text means not set."""
-    values: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for name, variables in _ENVIRONMENT.items():
-        if found := next(filter(None, map(os.environ.get, variables)), None):
-            values[name] = found
+        if value := next(filter(None, map(os.environ.get, variables)), None):
+            found[name] = value
+    values: dict[str, Any] = {}
     for place, layer in layers(Settings.model_fields, given, config):
         validated(Settings, layer, place)
-        values |= layer
-    return validated(Settings, with_export(values))
+        values = overlaid(values, layer)
+    return validated(Settings, with_export(overlaid(found, values, {"base_url": OPENAI})))
 
 
 def load_with_shared(kind: type[_Kind], shared: Sequence[str], given: Mapping[str, Any], config: Config) -> _Kind:
     """Another job's settings, whose field `shared` holds those of a run that are named in `shared`."""
     known = [*(name for name in kind.model_fields if name != "shared"), *shared]
-    values = {k: v for _, found in layers(known, given, config, what="a setting here") for k, v in found.items()}
+    values: dict[str, Any] = {}
+    for _, layer in layers(known, given, config, what="a setting here"):
+        values = overlaid(values, layer)
     run = load_settings({name: values.pop(name) for name in shared if name in values})
     return validated(kind, values | {"shared": run})

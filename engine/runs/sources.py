@@ -7,6 +7,7 @@ from dataclasses import replace
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.loops import run_to_end
+from engine.core.secrets import without_keys
 from engine.core.task import Binding
 from engine.runs.plan import Plan, check_url
 from engine.toolbench import schemas
@@ -75,11 +76,22 @@ def open_recording(location: str | None) -> Recording | None:
     return recording
 
 
+def tool_servers(plan: Plan) -> dict[str, str]:
+    """Where each server is that the run may really call, without its keys."""
+    if plan.offline:
+        return {}
+    places = {f"{source} {name}": at for source, each in plan.listings.items() for name, at in each.places.items()}
+    url = None if plan.direct else plan.settings.service_url
+    return places | ({"the tool service": without_keys(url).rstrip("/")} if url else {})
+
+
 def start_recording(plan: Plan) -> None:
     """Make the folder of `record`, and keep the listed tools there, so that a replay needs no server."""
     if plan.settings.record:
         recording = Recording(Folder(plan.settings.record))
         recording.open(create=True)
+        for name, place in tool_servers(plan).items():
+            recording.check_server(name, place, moved="tool_servers" in plan.settings.unchanged)
         for source, references in _references(plan).items():
             recording.save_tools(source, references, plan.listings[source].bindings)
 

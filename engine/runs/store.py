@@ -12,15 +12,19 @@ from engine.core.errors import InputError
 from engine.core.folder import SCRATCH, Folder
 from engine.core.mirror import placed
 from engine.core.version import __version__
+from engine.runs.identity import differences
 from engine.runs.journal import JOURNAL
 from engine.runs.records import Record
+from engine.runs.settings import Settings
 from engine.search.budget import Counts
 from engine.tasks.scoring import Score
 from engine.toolbench.answers import answer_name
 
 FORMAT_VERSION = 1
 MANIFEST, QUERIES, SUMMARY, RECORDS = "manifest.json", "queries.json", "summary.parquet", "records"
+CUT_SHORT = "cut_short"
 _WAY_OUT = "choose another folder, or pass --overwrite"
+_REPEATS = "this run has made irreversible calls, which a fresh one would make again"
 
 
 def refuse_if_temporary(flag: str, folder: Folder) -> None:
@@ -35,42 +39,61 @@ class RunStore:
         self._method = method
         refuse_if_temporary("--output_answer_file", self.folder)
 
-    def open(
-        self, identity: dict[str, Any], query_ids: Sequence[str], *, overwrite: bool, model_path: str | None
-    ) -> None:
-        """Start a run here, or check that the one which is here has the same identity.
+    def open(self, identity: dict[str, Any], query_ids: Sequence[str], settings: Settings) -> list[str]:
+        """Start a run here, or check that the one which is here has the same identity. The folder must be claimed.
 
-        `model_path` is noted for `preprocess`, which needs the model's chat template.
+        Returns the ids of all the folder's queries, of which a rerun with a lower limit has only some.
         """
         stored = self._manifest()
         earlier = stored["settings"] if stored else {}
         endings = tuple(answer_name("", method) for method in {self._method, earlier.get("method", self._method)})
-        answers = [name for name in self.folder.sizes() if name.endswith(endings)]
-        journals = [f"{JOURNAL}/{name}" for name in self.folder.sizes(JOURNAL)] if stored else []
-        resuming = bool(answers or journals) and not overwrite
+        files = self.folder.sizes()
+        answers = [name for name in files if name.endswith(endings)]
+        journals = [f"{JOURNAL}/{name}" for name in self.folder.sizes(JOURNAL)]
+        if journals and settings.overwrite and not settings.forget_calls:
+            raise InputError(
+                f"{self.folder.name}: it cannot be overwritten: {_REPEATS}; the same command without that flag resumes"
+            )
+        resuming = bool(answers or journals or earlier == identity) and not settings.overwrite
         if resuming and not stored:
-            raise InputError(f"{self.folder.name}: it holds answers but no {MANIFEST}; {_WAY_OUT}")
-        if not stored and QUERIES in self.folder.sizes():
+            raise InputError(
+                f"{self.folder.name}: it holds results but no {MANIFEST}; {'restore it' if journals else _WAY_OUT}"
+            )
+        if not stored and QUERIES in files:
             raise InputError(f"{self.folder.name}: a run would replace its {QUERIES}; choose another folder")
-        if resuming:
-            # A setting that a later release adds is absent here, and is not a difference.
-            changes = [f"{k} was {v}, now {identity[k]}" for k, v in earlier.items() if identity.get(k, v) != v]
-            if changes:
-                raise InputError(
-                    f"{self.folder.name}: it holds a run with other settings ({'; '.join(changes)}); {_WAY_OUT}"
-                )
+        if changed := differences(earlier if resuming else {}, identity, settings.unchanged):
+            changes = "; ".join(f"{name} was {earlier[name]}, now {identity[name]}" for name in changed)
+            otherwise = f"undo the change: {_REPEATS}" if journals else _WAY_OUT
+            raise InputError(
+                f"{self.folder.name}: it holds a run with other settings ({changes}). If that cannot change the "
+                f"answers, resume with `--unchanged {' '.join(changed)}`; if it can, {otherwise}"
+            )
         self.folder.create(RECORDS, JOURNAL)
-        if not resuming:
+        if resuming:
+            query_ids = list(dict.fromkeys([*_decode(self.folder.read(QUERIES)).get("query_ids", ()), *query_ids]))
+        else:
             records = [f"{RECORDS}/{name}" for name in self.folder.sizes(RECORDS)] if stored else []
             list(self.folder.each(self.folder.delete, (*answers, *records, *journals)))
-            manifest: dict[str, Any] = {
-                "toolgrove_run": FORMAT_VERSION,
-                "created_by": __version__,
-                "settings": identity,
-            }
-            manifest["model_path"] = model_path and placed(model_path)
+        # `preprocess` needs the model's chat template.
+        model_path = settings.model_path and placed(settings.model_path)
+        manifest = {
+            "toolgrove_run": FORMAT_VERSION,
+            "created_by": __version__,
+            "settings": identity,
+            "model_path": model_path,
+        }
+        if not (resuming and earlier == identity):
             self.folder.write(MANIFEST, _encode(manifest))
         self.folder.write(QUERIES, _encode({"toolgrove_run": FORMAT_VERSION, "query_ids": query_ids}))
+        return list(query_ids)
+
+    def note_cut_short(self, query_ids: Sequence[str]) -> None:
+        """Outages have stopped the run, so the queries that it did not reach are no misses of the model's."""
+        self.folder.write(QUERIES, _encode({"toolgrove_run": FORMAT_VERSION, "query_ids": query_ids, CUT_SHORT: True}))
+
+    def tried(self) -> set[str]:
+        """The ids of the queries that have a record, of a failure or not."""
+        return {name.removesuffix(".json") for name in self.folder.sizes(RECORDS)}
 
     def implies_finish(self) -> bool:
         """Whether there are results here of a run that names no protocol, and so offered Finish."""
@@ -84,6 +107,8 @@ class RunStore:
     def _manifest(self) -> dict[str, Any] | None:
         data = self.folder.read(MANIFEST)
         if data is None:
+            return None
+        if not data and not self.folder.sizes(RECORDS) and not self.folder.sizes(JOURNAL):
             return None
         manifest = _decode(data)
         if "toolgrove_run" in manifest and manifest["toolgrove_run"] != FORMAT_VERSION:
@@ -123,6 +148,7 @@ class RunStore:
         try:
             counts = Counts(**fields.pop("counts"))
             score = fields.pop("score", None)
+            fields["in_doubt"] = tuple(fields.get("in_doubt", ()))
             return Record(**fields, counts=counts, score=score and Score(**score))
         except (KeyError, TypeError):
             return None

@@ -1,5 +1,6 @@
 """A finished run: its totals, and its records as Parquet."""
 
+import json
 from collections import Counter
 from dataclasses import asdict, fields
 from statistics import fmean
@@ -61,6 +62,7 @@ def _totals(records: list[Record]) -> dict[str, Any]:
         "scores": _scores(records),
         **counts,
         "cached_share": round(share, 4),
+        "in_doubt": [{"query_id": record.query_id, **call} for record in records for call in record.in_doubt],
         "errors": dict(Counter(record.error for record in records if record.error).most_common(_CAUSES_SHOWN)),
     }
 
@@ -76,7 +78,7 @@ def write_parquet(store: RunStore, records: list[Record]) -> None:
     import pyarrow as pa
     import pyarrow.parquet
 
-    texts = [(name, pa.string()) for name in ("query_id", "status", "stop", "error", "final_answer")]
+    texts = [(name, pa.string()) for name in ("query_id", "status", "stop", "error", "final_answer", "in_doubt")]
     numbers = [(field.name, pa.int64()) for field in fields(Counts)]
     scores = [(f"score_{name}", pa.float64() if name == "step_ratio" else pa.bool_()) for name in _SCORERS]
     schema = pa.schema(
@@ -86,6 +88,7 @@ def write_parquet(store: RunStore, records: list[Record]) -> None:
     rows = [
         asdict(record)
         | asdict(record.counts)
+        | {"in_doubt": json.dumps(record.in_doubt) if record.in_doubt else None}
         | {f"score_{name}": getattr(record.score, name, None) for name in _SCORERS}
         for record in records
     ]

@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from engine.models.remote.keys import Key
-from engine.runs.options import AS_PATH, ONE_OR_MANY, RECORDINGS, TOOLS, Options, PathText, Texts, free, option
+from engine.runs.options import (
+    AS_PATH,
+    ONE_OR_MANY,
+    RECORDINGS,
+    TOOLS,
+    LocalPath,
+    Options,
+    PathText,
+    Texts,
+    free,
+    option,
+)
 from engine.tools.overrides import parse_override
 from engine.tools.rates import parse_rate
 from engine.tools.toolbox import MAX_REPLY_BYTES
@@ -17,7 +28,7 @@ class ToolSettings(Options):
     )
     openapi: Texts = free(TOOLS, "OpenAPI 3 services: a spec's file or URL, or a config file", [], repr=False)
     mcp: Texts = free(TOOLS, "MCP servers: a URL, a command line, or a JSON file of mcpServers", [], repr=False)
-    tool_root_dir: PathText | None = free(TOOLS, "a ToolBench tool directory; optional with inline API docs")
+    tool_root_dir: LocalPath | None = free(TOOLS, "a ToolBench tool directory; optional with inline API docs")
     service_url: str | None = free(TOOLS, "the tool service")
     toolbench_key: Key | None = free(TOOLS, "the tool service's key")
     rapidapi_key: Key | None = free(TOOLS, "your RapidAPI key")
@@ -33,7 +44,7 @@ class ToolSettings(Options):
     observ_compress_method: Literal["truncate", "filter", "random"] = option(
         TOOLS, "filter first removes the keys that a response's schema lacks", "truncate"
     )
-    response_schema_dir: PathText | None = free(TOOLS, "ToolBench's response_examples, to filter api.py results")
+    response_schema_dir: LocalPath | None = free(TOOLS, "ToolBench's response_examples, to filter api.py results")
 
     record: PathText | None = free(RECORDINGS, "keep every tool reply in this folder")
     replay: PathText | None = free(RECORDINGS, "take tool replies from this recording, and make no live call")

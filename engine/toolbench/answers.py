@@ -5,17 +5,18 @@ for each call.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from engine.core.messages import Call, Message
-from engine.core.task import derive_seed
+from engine.core.task import Binding, derive_seed
 from engine.core.tools import GIVE_ANSWER, Code, Observation
 from engine.core.tree import Node
 from engine.search.expand import Search
 from engine.search.strategies import Chains, DepthFirst, Outcome
 
 Json = dict[str, Any]
+TOOLS = "toolgrove_tools"
 _UNRANKED = 1000.0
 _FINISHED_INPUTS = 3
 
@@ -24,8 +25,13 @@ def answer_name(query_id: str, method: str) -> str:
     return f"{query_id}_{method}.json"
 
 
-def answer_file(search: Search, strategy: Chains | DepthFirst, outcome: Outcome) -> Json:
-    """The result depends on the tree alone, so equal searches give equal bytes."""
+def answer_file(
+    search: Search, strategy: Chains | DepthFirst, outcome: Outcome, bindings: Iterable[Binding] = ()
+) -> Json:
+    """The result depends on the tree alone, so equal searches give equal bytes.
+
+    Of the `bindings` that were called it keeps where they lead, which a function's name does not tell.
+    """
     answer, compat, budget = outcome.answer, search.rules.compat, search.rules.budget
     chains = {node: _chain(node, terminal=node.code == Code.ANSWER and not compat) for node in search.root.walk()}
 
@@ -56,7 +62,18 @@ def answer_file(search: Search, strategy: Chains | DepthFirst, outcome: Outcome)
     body["forward_args"] = arguments
     body["compare_candidates"] = [listed(answer)] if answer else []
     body["answer_generation"] = _generation(search, chosen, tree=isinstance(strategy, DepthFirst))
-    return body
+    called = {call.name for node in chains if node.reply for call in node.reply.calls}
+    places = {
+        each.spec.name: {
+            "source": each.source,
+            "address": each.address,
+            "effect": each.spec.effect,
+            "renamed": dict(each.renamed),
+        }
+        for each in bindings
+        if each.spec.name in called
+    }
+    return body | ({TOOLS: places} if places else {})
 
 
 def _generation(search: Search, chosen: Node | None, *, tree: bool) -> Json:

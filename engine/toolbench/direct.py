@@ -50,7 +50,9 @@ class DirectApis:
             self._found[address] = function, self._schema_root and response_schema(self._schema_root, address)
         return self._found[address]
 
-    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+    async def call(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, *, reads: bool = False
+    ) -> Observation:
         function, schema = self.find(address)
         try:
             sent = confined(arguments, self._places[address[:2]].get(address[2], {}))
@@ -67,4 +69,4 @@ class DirectApis:
         heads = derive_seed(address, arguments) % 2 == 0
         if self._compression == "filter" or (self._compression == "random" and heads):
             result = keep_known(result, schema)
-        return observe({"error": error_text, "response": str(result)[:_MAX_RESPONSE]}, compat=self._compat)
+        return observe({"error": error_text, "response": str(result)[:_MAX_RESPONSE]}, compat=self._compat, reads=reads)

@@ -4,7 +4,6 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,21 @@ from engine.core.errors import InputError, one_line
 from engine.core.files import read_records
 from engine.core.literals import read_literal
 from engine.core.messages import Call
-from engine.core.tools import FINISH, Code, Observation
+from engine.core.tools import FINISH, Code, Effect, Observation
+from engine.toolbench.answers import TOOLS
 from engine.toolbench.replies import observe
+from engine.toolbench.rewording import own_words
 from engine.toolbench.schemas import SOURCE
+from engine.toolbench.trees import read_tree
 from engine.tools.recording.replies import reply_in
 from engine.tools.recording.store import Key, Recording
 
-ADDED, KNOWN, PASSING, UNREADABLE, OTHER = (
+ADDED, KNOWN, PASSING, UNREADABLE, FOREIGN, OTHER = (
     "replies added",
     "already there",
     "failures left out",
     "calls with unreadable arguments left out",
+    "replies of tools that are no ToolBench APIs left out",
     "empty or other JSON files passed over",
 )
 _WRITERS = 16
@@ -30,14 +33,14 @@ _LASTING = (Code.OK, Code.TOOL_ERROR)
 # These come with the code of a success, and say that the service failed, not what the API replies.
 _SERVICE_FAULTS = ("Function executing", "Failed to generate fake response")
 
-#: A reply, or the reason why there is none to keep.
-Found = tuple[Key, Observation] | str
+#: A reply with what its API's docs say, or the reason why there is none to keep.
+Found = tuple[Key, Observation, str] | str
 
 
 def import_replies(paths: Iterable[str], recording: Recording) -> Counter[str]:
     """Each path is a file or a folder of them. A call keeps its first reply, so importing again adds nothing."""
     counts: Counter[str] = Counter()
-    seen: set[str] = set()
+    seen: set[tuple[str, bool]] = set()
     writes: deque[Future[bool]] = deque()
 
     def settle(leave: int) -> None:
@@ -46,13 +49,13 @@ def import_replies(paths: Iterable[str], recording: Recording) -> Counter[str]:
 
     with ThreadPoolExecutor(_WRITERS) as pool:
         for found in (found for path in paths for found in _replies_under(path)):
-            if isinstance(found, str) or found[0].call in seen:
+            if isinstance(found, str) or (found[0].call, found[1].simulated) in seen:
                 counts[found if isinstance(found, str) else KNOWN] += 1
                 continue
             if not seen:
                 recording.open(create=True)
-            seen.add(found[0].call)
-            writes.append(pool.submit(recording.add, *found))
+            seen.add((found[0].call, found[1].simulated))
+            writes.append(pool.submit(recording.add, found[0], found[1], (), found[2]))
             settle(4 * _WRITERS)
         settle(0)
     recording.open(create=True)
@@ -60,6 +63,8 @@ def import_replies(paths: Iterable[str], recording: Recording) -> Counter[str]:
 
 
 def _replies_under(location: str) -> Iterator[Found]:
+    if "://" in location:
+        raise InputError(f"{location}: replies are imported from a path, not a URI")
     root = Path(os.path.abspath(location))
     files = sorted(root.rglob("*.json")) if root.is_dir() else [root]
     understood = False
@@ -95,7 +100,7 @@ def _cached(address: tuple[str, ...], text: str, reply: Any, path: Path) -> Foun
         return UNREADABLE
     if not isinstance(arguments, dict):
         return UNREADABLE
-    return (Key(SOURCE, address, arguments), observe(reply, compat=False)) if _lasts(reply) else PASSING
+    return (Key(SOURCE, address, arguments), observe(reply, compat=False), "") if _lasts(reply) else PASSING
 
 
 def _lasts(reply: dict[str, Any]) -> bool:
@@ -103,33 +108,46 @@ def _lasts(reply: dict[str, Any]) -> bool:
 
 
 def _answer(answer: dict[str, Any], path: Path) -> Iterator[Found]:
-    """An answer file names functions, not categories, so its replies are filed by the function's name."""
+    """Our answer files say where each function leads. ToolBench's do not, so their replies go by name and docs."""
     try:
-        for action, node in _calls(answer):
-            if action["description"] == FINISH or "observation" not in node:
+        if not answer.keys() & {"tree", "trys"}:
+            raise ValueError("it has no tree")
+        entries, places = read_tree(answer), answer.get(TOOLS)
+        functions = (entry.get("function", entry) for entry in answer["answer_generation"].get("function", ()))
+        abouts = {function["name"]: own_words(function.get("description") or "") for function in functions}
+        writes: dict[int | None, list[Any]] = {None: []}
+        for index, entry in enumerate(entries):
+            before = writes[index] = writes[entry.parent]
+            if entry.name in (None, FINISH) or entry.observation is None:
                 continue
-            text, code = str(node["observation"]), int(node.get("observation_code") or 0)
+            text, code, place = entry.observation, Code(int(entry.code or 0)), (places or {}).get(entry.name)
+            call = Call(str(entry.name), entry.text)
+            if place and place["effect"] != Effect.READ and not code.refused:
+                writes[index] = [*before, (call.name, call.values_or_empty())]
             # An observation that was cut short is no JSON, but it begins with its error.
             reply = reply_in(text) or {"error": text.removeprefix('{"error": "') if text.startswith('{"e') else ""}
             if code not in _LASTING or not _lasts(reply):
                 yield PASSING
-                continue
-            try:
-                key = Key(SOURCE, (), Call("", node["description"]).values()).by_name(action["description"])
-            except ValueError:
-                yield UNREADABLE
+            elif place and place["source"] != SOURCE:
+                yield FOREIGN
+            elif key := _key(call, place, before):
+                yield (
+                    key,
+                    Observation(text, code, simulated=entry.simulated),
+                    "" if place else abouts.get(call.name, ""),
+                )
             else:
-                yield key, Observation(text, Code(code), simulated=node.get("simulated") is True)
+                yield UNREADABLE
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path}: not a ToolBench answer file ({one_line(error)})") from None
 
 
-def _calls(answer: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each Action node with its Action Input, in the order of the search."""
-    pending = [] if "trys" in answer else [answer["tree"]["tree"]]
-    while pending:
-        node = pending.pop()
-        pending += reversed(node["children"])
-        yield from ((node, child) for child in node["children"] if node["node_type"] == "Action")
-    for attempt in answer.get("trys", ()):
-        yield from (pair for pair in pairwise(attempt["chain"]) if pair[0]["node_type"] == "Action")
+def _key(call: Call, place: dict[str, Any] | None, writes: list[Any]) -> Key | None:
+    try:
+        arguments = call.values()
+    except ValueError:
+        return None
+    if place is None:
+        return Key(SOURCE, (), arguments).by_name(call.name)
+    known = {place["renamed"].get(name, name): value for name, value in arguments.items()}
+    return Key(SOURCE, tuple(place["address"]), known, writes)

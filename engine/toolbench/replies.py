@@ -43,11 +43,13 @@ _MESSAGE_KEYS = ("message", "messages", "info", "error", "errors", "detail")
 _MAX_BARE_MESSAGE = 300
 
 
-def observe(reply: dict[str, Any], *, compat: bool) -> Observation:
+def observe(reply: dict[str, Any], *, compat: bool, reads: bool = True) -> Observation:
+    """Refusals are guessed from words in an API's reply, so they do not show that a write was not done."""
     error = str(reply.get("error") or "")
     codes = _CODES if compat else _CODES | _CORRECTED_CODES
     code = next((code for start, code in codes.items() if error.startswith(start)), Code.OK)
-    return Observation(json.dumps(reply), code)
+    guessed = code in (Code.UNAUTHORIZED, Code.UNSUBSCRIBED, Code.TOO_MANY_REQUESTS) and not reads
+    return Observation(json.dumps(reply), Code.TOOL_ERROR if guessed else code)
 
 
 def error_in(result: object, *, compat: bool) -> str:

@@ -26,6 +26,12 @@ def reword_tools(tools: Sequence[ToolSpec], pack: Pack) -> tuple[ToolSpec, ...]:
     return pack.offer(kept, dead_ends=ending == GIVE_UP_TOOL and ending in recorded)
 
 
+def own_words(description: str) -> str:
+    """What an API's docs say in a function's description, without any pack's words around it."""
+    found = _FUNCTION.fullmatch(description)
+    return (found["ours"] or found["theirs"] or "") if found else ""
+
+
 def _reword_tool(tool: ToolSpec, pack: Pack) -> ToolSpec:
     """Only a ToolBench API has the pack's words around its own, and only its schema lists `optional`."""
     found = _FUNCTION.fullmatch(tool.description) if "optional" in tool.parameters else None

@@ -15,6 +15,7 @@ class Entry:
     text: str
     observation: str | None = None
     code: int | None = None
+    simulated: bool = False
 
 
 def read_tree(answer: Json) -> list[Entry]:
@@ -33,7 +34,8 @@ def read_tree(answer: Json) -> list[Entry]:
             name = str(node["description"])
         else:
             seen = None if node.get("observation") is None else str(node["observation"])
-            entries.append(Entry(parent, name, str(node["description"]), seen, node.get("observation_code")))
+            code, simulated = node.get("observation_code"), node.get("simulated") is True
+            entries.append(Entry(parent, name, str(node["description"]), seen, code, simulated))
             parent, name = len(entries) - 1, None
         stack += [(child, parent, name) for child in reversed(node.get("children", ()))]
     return entries

@@ -34,7 +34,7 @@ class Votes:
     """One answer's status in each round, which is `JUDGE_ERROR` where the judge gave none.
 
     `solvable` is the task's, in the same rounds, if that was asked. `passed` is ToolEval's own tally, coins and
-    all. `judge` is None in upstream's files.
+    all. `judge` is None in upstream's files. With `outage`, the run itself met one, and there was no answer.
     """
 
     statuses: tuple[str, ...]
@@ -43,6 +43,10 @@ class Votes:
     reason: str = ""
     judge: str | None = None
     final_step: str | None = None
+    outage: bool = False
+
+
+OUTAGE = Votes(statuses=(JUDGE_ERROR,), outage=True)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +61,7 @@ class Ballot:
 
 def read_results(path: str | Path) -> dict[str, Json]:
     """The entries of any of these files, by query id. FAC's rows have no ids, and are keyed by their place."""
-    if Path(path).suffix.lower() not in (".csv", ".tsv"):
+    if Path(str(path).partition("?")[0]).suffix.lower() not in (".csv", ".tsv"):
         entries = read_keyed(path)
     else:
         entries = {}
@@ -98,6 +102,7 @@ def read_votes(entry: Json) -> Votes:
         reason=str(ours.get("reason") or entry.get("reason") or ""),
         judge=judge_of(entry),
         final_step=entry.get("final_step"),
+        outage=bool(ours.get("outage")),
     )
 
 
@@ -187,7 +192,9 @@ def pass_rate_files(
             row.insert(1, entry["task_solvable"])
             row += [entry["is_solved"], label, votes.reason, entry["not_hallucinate"]]
         ours = {"judge": votes.judge, "statuses": votes.statuses, "solvable": votes.solvable, "reason": votes.reason}
-        entries[key] = entry | {_OURS: {"version": FORMAT_VERSION, **ours}}
+        entries[key] = entry | {
+            _OURS: {"version": FORMAT_VERSION, **ours, **({"outage": True} if votes.outage else {})}
+        }
         rows.append(row)
     return _encode(entries), write_sheet(header, rows, "\t")
 

@@ -8,15 +8,13 @@ from typing import Annotated, Any
 
 import pydantic_core
 from pydantic import BaseModel, Field, ValidationError
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
 from engine.core.messages import Call
 from engine.core.task import Binding
-from engine.core.tools import Code, Observation
+from engine.core.tools import Code, Effect, Observation
 from engine.formats.pack import Pack
 from engine.toolbench.names import category_folder
 from engine.toolbench.queries import ApiEntry, read_queries
@@ -28,7 +26,6 @@ from engine.tools.recording.store import Key
 from engine.tools.toolbox import Source
 
 ROUTE = "/virtual"
-MAX_BODY_BYTES = 1 << 20
 SIMULATED_HEADER = "X-Toolgrove-Simulated"
 
 _Name = Annotated[str, Field(min_length=1, max_length=512)]
@@ -72,19 +69,12 @@ class VirtualService:
         self._timeout = timeout
         self._pending: dict[str, asyncio.Task[Observation]] = {}
 
-    def app(self) -> Starlette:
-        return Starlette(routes=[Route(ROUTE, self.handle, methods=["POST"])])
-
     async def handle(self, request: Request) -> Response:
+        """For a request that has passed the guards."""
         if request.method != "POST":
             return _refusal(405, "send a POST")
-        # Only a browser sends this, and a web page has no business spending the model or the key.
-        if "origin" in request.headers:
-            return _refusal(403, "requests from web pages are not served")
-        if (content := await _content(request)) is None:
-            return _refusal(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
         try:
-            body = _Body.model_validate_json(content)
+            body = _Body.model_validate_json(await request.body())
             tool = body.tool_name.removesuffix(f"_for_{category_folder(body.category)}")
             binding, documented = self._docs.find(body.category, tool, body.api_name)
         except (ValidationError, InputError) as error:
@@ -108,12 +98,14 @@ class VirtualService:
         return await asyncio.shield(self._pending[key.call])
 
     async def _reply(self, key: Key, binding: Binding, documented: bool) -> Observation:
-        if reply := await self._replies.find(key, binding):
+        if reply := await self._replies.find(key, binding, documented=documented):
             return reply
         stand_in = self._simulates and documented
         if self._upstream:
             try:
-                reply = await self._upstream.call(key.address, key.arguments, self._timeout)
+                reply = await self._upstream.call(
+                    key.address, key.arguments, self._timeout, reads=binding.spec.effect == Effect.READ
+                )
             except TimeoutError:
                 reply = Observation.failure(f"Timeout error... no reply in {self._timeout:g} s", Code.TIMEOUT)
             except Outage:
@@ -126,15 +118,6 @@ class VirtualService:
         reply = self._replies.redacted(reply)
         await self._replies.keep(key, reply)
         return reply
-
-
-async def _content(request: Request) -> bytes | None:
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            return None
-    return bytes(content)
 
 
 def _refusal(status: int, error: str) -> Response:

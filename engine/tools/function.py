@@ -1,6 +1,7 @@
 """One Python function as a tool. The schema comes from the type hints, and the descriptions from the docstring."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -53,10 +54,17 @@ class Function:
             return Observation.failure(f"Invalid arguments: {one_line(error)}", Code.BAD_INPUT)
         try:
             result = await invoke(self._function, keywords)
-            response = pydantic_core.to_jsonable_python(result, fallback=str, inf_nan_mode="strings")
+            response = json.loads(
+                pydantic_core.to_json(result, fallback=_as_data, inf_nan_mode="strings"), parse_constant=str
+            )
         except Exception as error:
             return Observation.failure(one_line(error), Code.TOOL_ERROR)
         return Observation(dump({"error": "", "response": response}))
+
+
+def _as_data(value: Any) -> Any:
+    """The numbers and arrays of NumPy, torch and pandas are data. Any other object is shown as its text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,11 +17,15 @@ MAX_TOOLS = 20_000
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """Plain data, made on the driver. A worker calls `build(max_bytes=…)`, the size limit of one reply."""
+    """Plain data, made on the driver. A worker calls `build(max_bytes=…)`, the size limit of one reply.
+
+    `places` tells where each server is, without its keys.
+    """
 
     bindings: tuple[Binding, ...]
     build: Callable[..., Source] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
+    places: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 class Names:

@@ -16,12 +16,12 @@ def observation(function: F) -> F:
 @overload
 def action(function: F, /) -> F: ...
 @overload
-def action(*, irreversible: bool = False) -> Callable[[F], F]: ...
-def action(function: F | None = None, /, *, irreversible: bool = False) -> F | Callable[[F], F]:
-    """Mark a tool that changes the state of its own object, closure or file.
+def action(*, irreversible: bool = True) -> Callable[[F], F]: ...
+def action(function: F | None = None, /, *, irreversible: bool = True) -> F | Callable[[F], F]:
+    """Mark a tool that changes something. A search never repeats its calls, and never goes back past one.
 
-    A search undoes it by making the tool afresh and repeating the earlier actions. One that changes
-    anything else must be `irreversible`: it is never repeated, and the search never goes back past it.
+    With `irreversible=False` the tool promises to change only its own memory: its object, its closure or its
+    module's variables. A search may then fork it, by making it afresh and repeating the earlier calls.
     """
     effect = Effect.IRREVERSIBLE if irreversible else Effect.WRITE
     return (lambda later: _mark(later, effect)) if function is None else _mark(function, effect)

@@ -55,7 +55,9 @@ class PythonTools:
     def host(self, address: tuple[str, ...]) -> str:
         return address[0]
 
-    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+    async def call(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, *, reads: bool = False
+    ) -> Observation:
         async with asyncio.timeout(timeout):
             return await self.functions[address[0]].call(arguments)
 

@@ -7,17 +7,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, TypeVar
-from urllib.parse import parse_qsl, quote, quote_plus, unquote
+from urllib.parse import quote, quote_plus
 
 import httpx
 from pydantic import AfterValidator, BaseModel, ConfigDict, PrivateAttr
 
-from engine.core.errors import InputError, redact, validated
+from engine.core.errors import InputError, validated
+from engine.core.secrets import LONG_SECRET, SECRET_NAME, keys_in_url, redact
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
-_SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|signature|(?<![a-z])pat(?![a-z])", re.IGNORECASE)
+# As in `--auth none` or `USE_TOKEN=1`.
+_NO_KEY = re.compile(r"|-.*|[01]|true|false|yes|no|on|off|none|basic|bearer|oauth2?", re.IGNORECASE)
 _PUBLIC_HEADER = re.compile(r"accept.*|content-.*|user-agent|.*-(host|version)", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"://[^/@:]*:([^/@]+)@")
 
 
 def check_headers(headers: dict[str, str]) -> dict[str, str]:
@@ -79,10 +80,13 @@ class ServerConfig(BaseModel):
             if not _matches([pattern], known):
                 raise ValueError(f"no tool is named {pattern}")
 
+    def public_headers(self) -> dict[str, str]:
+        return {name: value for name, value in self.headers.items() if _PUBLIC_HEADER.fullmatch(name)}
+
     def keys(self) -> Iterator[str]:
         for name, value in self.headers.items():
             if not _PUBLIC_HEADER.fullmatch(name):
-                yield from (value, value.rpartition(" ")[2], *re.findall(r"=([^;=]+)", value))
+                yield from keys_in_header(name, value)
         yield from keys_among(self._variables)
 
     def secrets(self) -> list[str]:
@@ -94,10 +98,17 @@ class ServerConfig(BaseModel):
 def keys_among(values: Mapping[str, str]) -> Iterator[str]:
     """The values whose names say that they are keys, and the keys inside those that are URLs."""
     for name, value in values.items():
-        if _SECRET_NAME.search(name):
+        if SECRET_NAME.search(name) and (len(value) >= LONG_SECRET or not _NO_KEY.fullmatch(value)):
             yield value
-        yield from map(unquote, _URL_PASSWORD.findall(value))
-        yield from (item for key, item in parse_qsl(value.partition("?")[2]) if _SECRET_NAME.search(key))
+        yield from keys_in_url(value)
+
+
+def keys_in_header(name: str, value: str) -> Iterator[str]:
+    """A short value is a key only where its name says so: `en` or `2` would be blanked out of every result."""
+    pairs = [(name, value), (name, value.rpartition(" ")[2]), *re.findall(r"([^;= ]*)=([^;=]+)", value)]
+    for label, part in pairs:
+        if len(part) >= LONG_SECRET or SECRET_NAME.search(label) or "sess" in label.lower():
+            yield part
 
 
 def _matches(patterns: Iterable[str], names: Iterable[str]) -> bool:

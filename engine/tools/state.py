@@ -69,8 +69,8 @@ class State:
     async def _replay(self, instance: Instance, change: Change) -> None:
         if not self._same(await self._run(instance, change.name, change.arguments), change.result):
             raise ToolgroveError(
-                f"{change.name} gave another result when it was repeated on a fresh tool; an @action must depend "
-                "on the tool's own state alone, or be marked @action(irreversible=True)"
+                f"{change.name} gave another result when it was repeated on a fresh tool; an action that can "
+                "be forked must depend on the tool's own state alone, so make this one a bare @action"
             )
 
     async def _run(self, instance: Instance, name: str, arguments: dict[str, Any]) -> Observation:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, cast
 
-from engine.core.errors import redact
+from engine.core.secrets import redact
 from engine.core.task import Binding
 from engine.core.tools import Change, Code, Effect, Observation
 from engine.tools.rates import RateLimits
@@ -15,6 +15,9 @@ from engine.tools.state import State
 from engine.tools.toolset import Instance, Toolset
 
 MAX_REPLY_BYTES = 32 << 20
+_NOT_AGAIN = Observation.failure(
+    "Not run: this very call was made before and may have taken effect. Check that, or tell the user.", Code.BAD_INPUT
+)
 
 
 class Source(Protocol):
@@ -24,8 +27,10 @@ class Source(Protocol):
     needs its own copy of, or None; the calls of such a tool do not come here.
     """
 
-    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
-        """Raises TimeoutError when the tool has had `timeout` seconds. Waiting to try again does not count."""
+    async def call(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, *, reads: bool
+    ) -> Observation:
+        """`reads` is for `resending`. Raises TimeoutError when one try has had `timeout` seconds."""
         ...
 
 
@@ -83,12 +88,18 @@ class Toolbox:
         self._setting = setting
         self._states: dict[Toolset, State] = {}
 
+    @property
+    def bindings(self) -> list[Binding]:
+        return list(self._bindings.values())
+
     def add(self, binding: Binding) -> None:
         """Offer one more tool, under a name that is not taken."""
         self.tools.append(binding.spec)
         self._bindings[binding.spec.name] = binding
 
     async def call(self, name: str, arguments: dict[str, Any], after: Sequence[Change] = ()) -> Observation:
+        if any(_is_in_doubt(change) and (change.name, change.arguments) == (name, arguments) for change in after):
+            return _NOT_AGAIN
         binding = self._bindings[name]
         arguments = _as_known(binding, arguments)
         state = self._state(binding)
@@ -133,7 +144,9 @@ class Toolbox:
                 changes = self._changes_to(toolset, after, binding.source)
                 result = await self._state_of(toolset).call(binding.address[0], arguments, changes)
             else:
-                result = await cast(Source, source).call(binding.address, arguments, self._timeout)
+                result = await cast(Source, source).call(
+                    binding.address, arguments, self._timeout, reads=binding.spec.effect == Effect.READ
+                )
         except TimeoutError:
             return Observation.failure(f"Timeout error... no reply in {self._timeout:g} s", Code.TIMEOUT)
         return self._fit_to_show(result)
@@ -165,6 +178,10 @@ class Toolbox:
             for change in changes
             if (binding := self._bindings[change.name]).source == source and binding.address[0] in toolset.effects
         ]
+
+
+def _is_in_doubt(change: Change) -> bool:
+    return change.result.effect == Effect.IRREVERSIBLE and change.result.code.doubtful
 
 
 def _as_known(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-import tempfile
 from typing import Any
 
 import deepspeed  # type: ignore[import-untyped]
@@ -16,7 +14,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from engine.core.errors import InputError, one_line
 from engine.core.mirror import on_disk
 from engine.core.task import derive_seed
-from engine.models.export import CARD, write_card
+from engine.models.export import write_card
 from engine.models.local.loading import load_config, load_weights
 from engine.models.tokenizer import loading
 from engine.training.output import CHECKPOINTS
@@ -83,18 +81,11 @@ class Learner:
         buffers = dict(model.named_buffers())
         weights |= {name: value.cpu() for name, value in model.state_dict().items() if name in buffers}
         if first:
-            with plan.output.writing() as folder, tempfile.TemporaryDirectory(dir=folder, prefix=".") as staged:
+            with plan.output.exporting() as staged:
                 options = {"save_embedding_layers": False} if plan.settings.lora else {}
                 model.save_pretrained(staged, state_dict=weights, **options)
                 plan.tokenising.encoder.tokenizer.hf.save_pretrained(staged)
                 write_card(staged, plan.card, plan.pack)
-                # PEFT adds an empty model card, which must not replace the user's.
-                files = sorted(set(os.listdir(staged)) - {"README.md"})
-                plan.output.update(files=files)
-                for name in files:
-                    # safetensors makes its files private, whatever the umask.
-                    shutil.copymode(f"{staged}/{CARD}", f"{staged}/{name}")
-                    shutil.move(f"{staged}/{name}", f"{folder}/{name}")
         dist.barrier()
 
 

@@ -1,14 +1,21 @@
-"""The output folder, on any pyarrow filesystem: the manifest, checkpoints, and in the end the model."""
+"""The output folder, at a path or a URI: the manifest, checkpoints, and in the end the model."""
 
 import json
 import os
-from contextlib import suppress
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from engine.core.claims import claimed
 from engine.core.errors import InputError
 from engine.core.folder import Folder
+from engine.core.stores.disk import sync
 from engine.core.version import __version__
-from engine.models.export import ADAPTER
+from engine.models.export import ADAPTER, CARD
 from engine.runs.store import refuse_if_temporary
 
 VERSION = 1
@@ -24,6 +31,7 @@ class Output:
         self._folder = Folder(location)
         refuse_if_temporary("--output_dir", self._folder)
         self.name = self._folder.name
+        self.claimed = partial(claimed, self._folder)
         self.writing, self.reading = self._folder.writing, self._folder.reading
 
     def manifest(self) -> dict[str, Any] | None:
@@ -45,7 +53,7 @@ class Output:
         return stored["result"] if set(stored["files"]) <= self._names("") else None
 
     def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
-        """Resume, or else clear away the files that an earlier training wrote, and no others."""
+        """Resume, or else start afresh. An earlier training's model stays until the new one takes its place."""
         stored = self.manifest()
         if not stored and {"config.json", ADAPTER, CHECKPOINTS, LOGS} & self._names(""):
             raise InputError(f"{self.name}: it holds a model or logs that this command did not write; choose another")
@@ -53,14 +61,39 @@ class Output:
         if stored and stored["checkpoints"] and not overwrite:
             self.finished(identity)
             return
-        self._write({"created_by": __version__, "settings": identity, "checkpoints": [], "files": [], "result": None})
-        for name in stored["files"] if stored else ():
-            self._folder.delete(os.path.basename(name))
+        files = stored["files"] if stored else []
+        self._write(
+            {"created_by": __version__, "settings": identity, "checkpoints": [], "files": files, "result": None}
+        )
         self._folder.delete_folder(CHECKPOINTS)
         self._folder.delete_folder(LOGS)
 
     def update(self, **fields: Any) -> None:
         self._write((self.manifest() or {}) | fields)
+
+    @contextmanager
+    def exporting(self) -> Iterator[str]:
+        """A folder to save the model in. What an earlier export leaves over goes only once this one is stored."""
+        earlier = (self.manifest() or {})["files"]
+        with self.writing() as folder, tempfile.TemporaryDirectory(dir=folder, prefix=".") as staged:
+            yield staged
+            # PEFT adds an empty model card, which must not replace the user's.
+            files = sorted(set(os.listdir(staged)) - {"README.md"})
+            self.update(files=sorted({*earlier, *files}))
+            for name in files:
+                # safetensors makes its files private, whatever the umask.
+                shutil.copymode(f"{staged}/{CARD}", f"{staged}/{name}")
+                sync(Path(staged, name))
+            for name in files:
+                shutil.move(f"{staged}/{name}", f"{folder}/{name}")
+        for name in set(earlier) - set(files):
+            self._folder.delete(os.path.basename(name))
+        self.update(files=files)
+
+    def would_replace(self, model: str) -> bool:
+        """Whether a training here writes over, or deletes, the model at that place."""
+        ours, theirs = (os.path.realpath(f.name) if f.local else f.name for f in (self._folder, Folder(model)))
+        return theirs == ours or f"{theirs}/".startswith((f"{ours}/{CHECKPOINTS}/", f"{ours}/{LOGS}/"))
 
     def latest(self) -> str | None:
         names = (self.manifest() or {}).get("checkpoints")

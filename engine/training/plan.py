@@ -67,7 +67,7 @@ def make_plan(settings: TrainSettings) -> Plan:
     assert header.pack
     output = Output(folder)
     checkpoint = _checkpoint(model, settings)
-    if output.name in (checkpoint.path, checkpoint.lora_path):
+    if any(map(output.would_replace, filter(None, (checkpoint.path, checkpoint.lora_path)))):
         raise InputError("--output_dir is the folder of the model that is trained; choose another")
     adapter = checkpoint.lora_path
     weights = fingerprint(checkpoint.path) + (f" + {fingerprint(adapter, ADAPTER)}" if adapter else "")

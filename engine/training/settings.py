@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from engine.core.errors import validated
 from engine.runs.given import Config, layers
-from engine.runs.options import ONE_OR_MANY, Options, PathText, free, option
+from engine.runs.options import ONE_OR_MANY, LocalPath, Options, PathText, free, option
 
 FILES, LOSS, LORA, STEPS, MEMORY, REPORTS, RUNNING, IGNORED = (
     "files",
@@ -25,12 +25,12 @@ ALIASES = {"eval_strategy": "evaluation_strategy"}
 
 class TrainSettings(Options):
     model_name_or_path: PathText | None = free(FILES, "a model's hub name or folder; an adapter's is trained further")
-    data_path: PathText | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
-    eval_data_path: PathText | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
+    data_path: LocalPath | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
+    eval_data_path: LocalPath | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
     output_dir: PathText | None = free(FILES, "for the model, its checkpoints and logs: a path or a URI")
-    overwrite_output_dir: bool = free(FILES, "delete the folder's earlier training instead of resuming", False)
+    overwrite_output_dir: bool = free(FILES, "start afresh; the earlier model stays until the new one is stored", False)
     prompt_pack: PathText | None = free(FILES, "the pack to export, for a ToolLLaMA file with wording of its own")
-    cache_dir: PathText | None = free(FILES, "where to download weights to")
+    cache_dir: LocalPath | None = free(FILES, "where to download weights to")
 
     dpo_beta: float = option(LOSS, "for a file of pairs: how closely DPO keeps to the starting model", 0.1, gt=0)
     model_max_length: int | None = option(

@@ -10,7 +10,7 @@ from engine.evaluation.commands import report
 from engine.evaluation.results import Results
 from engine.toolbench.sheets import write_sheet
 from engine.tuning.store import LOGS, TEST_REPORT, TUNE_REPORT, Measure, SweepStore, Trial
-from engine.tuning.sweep import KEYS
+from engine.tuning.sweep import shareable
 from engine.tuning.trials import DEFAULTS, Bench, judged
 
 _TRIALS_IN_THE_REPORT = 30
@@ -74,8 +74,7 @@ def conclude(bench: Bench) -> Tuned:
 
 
 def _settings_file(values: dict[str, Any]) -> bytes:
-    kept = {name: value for name, value in values.items() if name not in KEYS}
-    return yaml.safe_dump(kept, sort_keys=False, allow_unicode=True, encoding="utf-8")
+    return yaml.safe_dump(shareable(values), sort_keys=False, allow_unicode=True, encoding="utf-8")
 
 
 def _table(trials: Sequence[Trial], names: list[str]) -> bytes:

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from engine.core.errors import InputError
 from engine.core.folder import Folder, below
 from engine.core.version import __version__
+from engine.runs.identity import differences
+from engine.runs.journal import JOURNAL
 from engine.runs.store import refuse_if_temporary
 from engine.tuning.space import Point
 
@@ -48,31 +51,30 @@ class Trial:
         return re.sub(r"[^\w .,@+-]+", "_", f"{self.number} - {', '.join(values)}")[:_MAX_LABEL].rstrip(" .")
 
 
-def _differs(key: str, stored: Any, now: Any) -> bool:
-    """A run's setting that the manifest lacks is no difference."""
-    if key == "defaults":
-        return any(now.get(name, value) != value for name, value in stored.items())
-    return stored != now
-
-
 class SweepStore:
     def __init__(self, location: str) -> None:
         self.folder = Folder(location)
         self._location = self.folder.name if self.folder.local else location
         refuse_if_temporary("--output_dir", self.folder)
 
-    def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
+    def open(
+        self, identity: dict[str, Any], *, overwrite: bool, forget_calls: bool = False, unchanged: Collection[str] = ()
+    ) -> None:
         """Start a sweep here, or check that the one which is here is the same."""
         stored = self._read(MANIFEST)
         if stored is None and any(not info.base_name.startswith(".") for info in self.folder.entries()):
             raise InputError(f"{self.folder.name}: it holds files of something else; choose another --output_dir")
         if stored and overwrite:
+            if not forget_calls and any(name.split("/")[-2:-1] == [JOURNAL] for name, _ in self.folder.walk(TRIALS)):
+                raise InputError(
+                    f"{self.folder.name}: it cannot be overwritten: its trials have made irreversible calls"
+                )
             for name in (TRIALS, LOGS, TUNE_REPORT, TEST_REPORT):
                 self.folder.delete_folder(name)
         elif stored and self.trials():
-            changed = [
-                name for name, value in stored["settings"].items() if _differs(name, value, identity.get(name, value))
-            ]
+            earlier, now = ({**given, "defaults": None} for given in (stored["settings"], identity))
+            changed = differences(earlier, now)
+            changed += differences(stored["settings"].get("defaults", {}), identity.get("defaults", {}), unchanged)
             if changed:
                 raise InputError(
                     f"{self.folder.name}: it holds a sweep that differs in {', '.join(changed)}; "

@@ -2,12 +2,14 @@
 
 import os
 import re
+from itertools import count
 from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_yaml
+from engine.core.secrets import redact, without_keys
 from engine.evaluation.settings import EvaluationSettings, load_evaluation
 from engine.runs.options import FILES, LOCAL, MODEL, REMOTE, RETRIEVAL, RUNNING, TASKS, Options
 from engine.runs.settings import Settings, environment_names, load_settings
@@ -16,7 +18,7 @@ from engine.tuning.space import Point, Range, Space, grid_size
 
 TRAIN, WIDTH = "train.", "width"
 MAX_TRIALS = 10_000
-KEYS = ("openai_key", "toolbench_key", "rapidapi_key")
+_KEYS = ("openai_key", "toolbench_key", "rapidapi_key")
 
 Split = Literal["tune", "test"]
 
@@ -25,7 +27,7 @@ _SUITE_SPLITS: dict[Split, dict[str, Any]] = {
     "tune": {"task_split": "train", "task_seed": 1},
     "test": {"task_split": "test"},
 }
-_OF_EVERY_JOB = ("local", "ray_address", "overwrite")
+_OF_EVERY_JOB = ("local", "ray_address", "overwrite", "forget_calls")
 #: By section, what the sweep decides.
 _RESERVED = {
     "infer": (*_OF_EVERY_JOB, "output_answer_file", "question"),
@@ -126,6 +128,25 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
         raise InputError(f"{path}: {one_line(error)}") from None
 
 
+def shareable(values: dict[str, Any]) -> dict[str, Any]:
+    """Settings without their keys. Each key in an MCP command or URL gives way to an environment variable."""
+    numbers = count(1)
+
+    def plain(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(name, item) for item in value]
+        if name == "mcp" and isinstance(value, str) and (not value.lower().endswith(".json") or " " in value):
+            from engine.tools.mcp.config import read_servers
+
+            for key in (key for _, server in read_servers(value) for key in server.secrets()):
+                if "[key]" in (blanked := redact(value, [key])):
+                    value = blanked.replace("[key]", f"${{MCP_KEY_{next(numbers)}}}")
+            return value
+        return without_keys(value) if isinstance(value, str) else value
+
+    return {name: plain(name, value) for name, value in values.items() if name not in _KEYS}
+
+
 def _check_sections(sweep: Sweep) -> None:
     for section, names in _RESERVED.items():
         if taken := set(names) & set(getattr(sweep, section) or ()):
@@ -156,7 +177,7 @@ def _checked(sweep: Sweep, name: str) -> list[Any] | Range:
     else:
         group = Settings.note(name, "group") if name in Settings.model_fields else None
         fixed = group in (FILES, TASKS, RUNNING) or bool(environment_names(name))
-    if fixed:
+    if fixed or (isinstance(values, list) and any(shareable({own: value}) != {own: value} for value in values)):
         raise InputError(f"space: {name} must be the same in every trial")
 
     def read(value: Any) -> Any:

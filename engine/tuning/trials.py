@@ -60,8 +60,8 @@ class Bench:
         if self.sweep.train is not None:
             trained["model_path"] = self.model_place(trial)
             self.train(**self.sweep.train_values(trial.point) | {"output_dir": trained["model_path"]})
-        job = prepare(self.sweep.run_settings(trial.point, split, output_answer_file=place, **trained))
-        run = complete(job, self.runner, only=ids)
+        with prepare(self.sweep.run_settings(trial.point, split, output_answer_file=place, **trained)) as job:
+            run = complete(job, self.runner, only=ids)
         wanted = None if ids is None else set(ids)
         if failed := [each for each in run.records if not each.whole and (wanted is None or each.query_id in wanted)]:
             raise ToolgroveError(f"{len(failed)} queries failed ({failed[0].error}); the same command resumes")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from engine.models.remote.chat import MAX_TOOLS
+from engine.runs.plan import MAX_CHAT_TOOLS
 from engine.web.questions import Choices, Seed
 
 MAX_MESSAGES = 2048
@@ -70,7 +70,9 @@ class Switches(_Open):
 class Chat(_Open):
     model: str
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[ChatTool] | None = Field(None, max_length=MAX_TOOLS, description="Not for the agent, which has its own")
+    tools: list[ChatTool] | None = Field(
+        None, max_length=MAX_CHAT_TOOLS, description="Not for the agent, which has its own"
+    )
     tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
     parallel_tool_calls: bool | None = None
     stream: bool | None = None

@@ -2,13 +2,14 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.core.literals import literal_end
@@ -32,9 +33,15 @@ _HEADERS = [
 
 
 class Guards:
-    """ASGI middleware. It also cancels the work of a client that leaves, and turns any error into a refusal."""
+    """ASGI middleware. It also cancels the work of a client that leaves, and turns any error into a refusal.
 
-    def __init__(self, app: ASGIApp, token: str | None, refuse: Callable[[Exception], Refusal]) -> None:
+    A server without `pages` has nothing public, and takes a body of any declared type, as `curl -d` sends it.
+    """
+
+    def __init__(
+        self, app: ASGIApp, token: str | None, refuse: Callable[[Exception], Refusal], *, pages: bool = True
+    ) -> None:
+        self._pages = pages
         self._app = app
         self._token = token
         self._refuse = refuse
@@ -42,7 +49,7 @@ class Guards:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path = route_path(scope)
+        path = route_path(scope) if self._pages else scope["path"]
         started = False
 
         async def marked(message: Message) -> None:
@@ -52,9 +59,9 @@ class Guards:
             await send(message)
 
         try:
-            if path not in _PUBLIC and not path.startswith("/static/"):
+            if not (self._pages and (path in _PUBLIC or path.startswith("/static/"))):
                 self._check_caller(scope)
-            body = await _read_body(Request(scope, receive))
+            body = await _read_body(Request(scope, receive), typed=self._pages)
             await self._while_connected(scope, body, receive, marked)
         except ClientDisconnect:
             return None
@@ -70,7 +77,9 @@ class Guards:
             raise Refusal(403, "requests from another site's page are refused")
         if self._token:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token.encode()):
+            # ToolBench's clients can send no other header.
+            offered = [given if scheme.lower() == "bearer" else "", headers.get("toolbench_key", "")]
+            if not any(hmac.compare_digest(each.strip().encode(), self._token.encode()) for each in offered):
                 message = "this service needs its token, as `Authorization: Bearer TOKEN`"
                 raise Refusal(401, message, {"WWW-Authenticate": "Bearer"}, "invalid_api_key")
         # The peer is checked too, since `serve deploy` chooses the address; the name, against DNS rebinding.
@@ -96,6 +105,23 @@ class Guards:
             watch.cancel()
 
 
+class Guarded(Response):
+    """A server of one route, behind the guards. It is an ASGI application, and a reply that Serve can send."""
+
+    def __init__(self, route: str, handle: Callable[[Request], Awaitable[Response]], token: str | None) -> None:
+        async def routed(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                if scope["path"].rstrip("/") != route:
+                    raise Refusal(404, f"the route is {route}")
+                await (await handle(Request(scope, receive)))(scope, receive, send)
+
+        super().__init__()
+        self._app = Guards(routed, token, lambda error: Refusal.of(error, ()), pages=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
 def route_path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
 
@@ -113,7 +139,7 @@ def _host_name(headers: Headers) -> str:
     return ""
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, *, typed: bool) -> bytes:
     """Empty, or one JSON object within the limits."""
     too_large = Refusal(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
     declared = request.headers.get("content-length", "")
@@ -131,7 +157,7 @@ async def _read_body(request: Request) -> bytes:
     if not body:
         return b""
     # No form can send this type, and no other site's script without a preflight, which is never granted.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if typed and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "send the body with `Content-Type: application/json`")
     try:
         text = body.decode("utf-8-sig").strip()

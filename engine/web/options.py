@@ -16,7 +16,7 @@ MIN_TOKEN = 16
 AGENT_NAME = "toolgrove-agent"
 #: These mean nothing to a service. It has no flag for them, and passes over them in a run's config file.
 BATCH_SETTINGS = {
-    *("input_query_file", "output_answer_file", "limit", "overwrite"),
+    *("input_query_file", "output_answer_file", "limit", "overwrite", "forget_calls"),
     *("question", "task_cases", "num_actors", "disable_tqdm"),
 }
 
@@ -33,6 +33,10 @@ class Address(Options):
         if self.token is None and not is_loopback(self.host):
             raise ValueError(f"--host {self.host} is open to other machines, so it needs ${TOKEN_VARIABLE} or --token")
         return self
+
+    @property
+    def secret(self) -> str | None:
+        return self.token.get_secret_value() if self.token else None
 
     @classmethod
     def load(cls, given: Mapping[str, Any]) -> Self:

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from engine.core.errors import ContextOverflow, InputError, Outage, ToolgroveError, one_line, redact
-from engine.toolbench import stream
+from engine.core.errors import ContextOverflow, InputError, Outage, ToolgroveError, one_line
+from engine.core.secrets import redact
+from engine.toolbench import stream, virtual
 
 Emit = Callable[[str], None]
 
@@ -50,6 +51,8 @@ class Refusal(ToolgroveError):
         if path.startswith("/v1/"):
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
             return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+        if path == virtual.ROUTE:
+            return {"error": str(self), "response": ""}
         return stream.error_event(str(self)) if path == stream.ROUTE else {"error": str(self)}
 
     def response(self, path: str) -> Response:

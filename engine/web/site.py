@@ -24,7 +24,7 @@ _PROBLEMS_SHOWN = 5
 def new_site(address: Address, refuse: Callable[[Exception], Refusal], **options: Any) -> FastAPI:
     """FastAPI's own docs pages are off: they load their scripts from a CDN."""
     app = FastAPI(title="Toolgrove", version=__version__, docs_url=None, redoc_url=None, **options)
-    app.add_middleware(Guards, token=address.token.get_secret_value() if address.token else None, refuse=refuse)
+    app.add_middleware(Guards, token=address.secret, refuse=refuse)
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:

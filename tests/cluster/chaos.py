@@ -66,6 +66,9 @@ def chaos(cluster, count):
         events[event] = len(stored())
         print(f"{time.monotonic() - started:4.0f} s, {events[event]} answers: {event}", file=sys.stderr)
 
+    at(0.02, "a second writer starts, outside the cluster")
+    rival = subprocess.run([*calm, f"{BUCKET}/run"], cwd=cluster.work, capture_output=True, text=True)
+    assert rival.returncode == 2 and "is writing here" in rival.stderr, rival.stderr
     at(0.05, "a search actor is killed")
     cluster.processes("SearchActor")[0][1].kill()
     at(0.15, "a model replica is killed")
@@ -109,7 +112,7 @@ def full_disk(cluster, command, count):
         result = subprocess.run([*command, small, "--disable_tqdm"], cwd=cluster.work, capture_output=True, text=True)
         assert result.returncode and result.stderr.count("\n") == 1, result.stderr
         assert "No space left on device" in result.stderr
-        left = [json.loads(path.read_bytes()) for path in small.rglob("*") if path.is_file()]
+        left = [json.loads(path.read_bytes()) for path in small.rglob("*") if path.is_file() and path.name != ".writer"]
         assert 0 < len(answers(small)) < count and left
         subprocess.run(["mount", "-o", "remount,size=1g", small], check=True)
         subprocess.run([*command, small], cwd=cluster.work, check=True, capture_output=True)

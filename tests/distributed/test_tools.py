@@ -44,7 +44,7 @@ def _die_once(name):
 
 def _typewriter():
     paper = ""
-    @action
+    @action(irreversible=False)
     def type_letter(letter: str):
         nonlocal paper
         paper += letter

@@ -132,10 +132,10 @@ def test_pairs_are_judged_in_both_orders(judged, serve, tmp_path):
     server = serve(echo)
     results = judged(server, save_run(tmp_path / "ref", theirs), save_run(tmp_path / "new", ours))
     preferences = [query.preference for query in results.queries if query.run == "new"]
-    assert preferences == ["win", "loss", "tie", "tie", "win", "loss"]
+    assert preferences == ["win", "loss", "tie", "tie", "win", None]
     comparison, score = results.comparisons[0], results.row("new").overall
     assert (comparison.judged_pairs, round(comparison.flip_rate)) == (3, 33)
-    assert (score.win_rate.value, round(score.rates["sowr"].value)) == (50, 33)
+    assert (score.win_rate.value, round(score.rates["sowr"].value)) == (60, 40)
     # The fourth answer is the same in both runs, and is judged once.
     assert Counter(map(asked, server.bodies)) == {"check_answer_status": 10, "select_better_answer": 6}
 
@@ -171,6 +171,16 @@ def test_an_edited_evaluator_is_another_judge(judged, tmp_path):
         results = judged(None, run, evaluator=f"{code}:grade")
         assert results.rows[0].overall.tally == (expected or Tally(judge_errors=1))
     assert "ZeroDivisionError" in results.queries[0].reason
+
+
+def test_so_is_one_whose_imports_were_edited(judged, tmp_path):
+    run, code = save_run(tmp_path / "m", ["x"]), tmp_path / "mine.py"
+    code.write_text("def grade(question):\n    return 'Solved'\n\ndef rules():\n    import grading_rules\n")
+    asked = []
+    for text in ("STRICT = True", "STRICT = True", "STRICT = False"):
+        (tmp_path / "grading_rules.py").write_text(text)
+        asked.append(judged(None, run, evaluator=f"{code}:grade").judging.asked)
+    assert asked == [1, 0, 1]
 
 
 def test_calls_in_flight_reach_the_limit_and_no_more(judged, tmp_path):
@@ -224,7 +234,7 @@ def test_killed_and_resumed(judged, serve, tmp_path):
             release.set()
 
     second = serve(echo)
-    results = judged(second, *runs, evaluate_times=2)
+    results = judged(second, *runs, evaluate_times=2, unchanged="endpoint")
     assert results.judging.reused == len(answered)
     assert sorted(map(json.dumps, answered + second.bodies)) == sorted(map(json.dumps, whole.bodies))
     for name in ("leaderboard.csv", "queries.csv", "pass_rate/m3/G1_tool_m3.json", "preference/G1_tool_m1_m3.json"):

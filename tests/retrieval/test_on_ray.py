@@ -18,7 +18,8 @@ from engine.retrieval.encoder import Encoder
 from engine.retrieval.index import build_index, load_encoder
 from engine.retrieval.lookup import Lookup
 from engine.retrieval.options import resolve_options
-from engine.retrieval.route import MAX_BODY_BYTES, ROUTE
+from engine.retrieval.route import ROUTE
+from engine.web.guards import MAX_BODY_BYTES
 from tests.support.apis import APIS, QUESTIONS, api, write_json
 from tests.support.tiny import SMALL
 
@@ -63,7 +64,7 @@ def test_the_deployment_batches_and_answers_as_a_local_search_does(corpus, url):
         hits = client.post(url, json={"query": QUESTIONS[1][0], "top_k": 2, "excluded_tools": ["Beds"]}).json()["hits"]
         assert [hit["api_name"] for hit in hits] == [document.api.api_name for document in expected[1]]
         for status, body, message in [
-            (400, b"{", "Invalid JSON"),
+            (400, b"{", "the body"),
             (400, b'{"query": "q", "top_k": 0}', "top_k"),
             (400, b'{"query": "q", "excluded_tools": ["Nobody"]}', "not in the corpus"),
             (413, b" " * (MAX_BODY_BYTES + 1), "over the limit"),
@@ -71,20 +72,24 @@ def test_the_deployment_batches_and_answers_as_a_local_search_does(corpus, url):
             reply = client.post(url, content=body)
             assert (reply.status_code, message in reply.json()["error"]) == (status, True)
         assert client.get(url).status_code == 405
+        assert client.post(url, json={"query": "q"}, headers={"Host": "other.example"}).status_code == 403
         sockets = [s for child in psutil.Process().children(recursive=True) for s in child.net_connections()]
         assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
 def test_the_command_serves_until_it_is_stopped(cli, tmp_path, url, monkeypatch):
-    replies = []
+    replies, allowed = [], {"Authorization": "Bearer a-token-of-some-length"}
+    monkeypatch.setenv("TOOLGROVE_TOKEN", "a-token-of-some-length")
 
     def visit(_):
-        replies.append(httpx.post(url, json={"query": QUESTIONS[0][0], "top_k": 3}, trust_env=False))
+        for headers in (allowed, {}, allowed | {"Origin": "http://other.example"}):
+            replies.append(httpx.post(url, json={"query": QUESTIONS[0][0], "top_k": 3}, headers=headers))
         raise KeyboardInterrupt
 
     monkeypatch.setattr("engine.cli.retriever.wait_at", visit)
     code, _, err = cli("retriever", "serve", "--corpus", indexed(tmp_path / "c.json", APIS))
-    assert (code, [len(reply.json()["hits"]) for reply in replies]) == (0, [3]), err
+    assert (code, [reply.status_code for reply in replies]) == (0, [200, 401, 403]), err
+    assert len(replies[0].json()["hits"]) == 3
 
 
 def test_an_open_domain_file_runs_through_both_deployments_with_real_models(cli, shared, serve, tmp_path):

@@ -4,7 +4,6 @@ import pytest
 
 import engine
 from engine.core.errors import ContextOverflow, Outage
-from engine.toolbench import service
 from tests.support.scripted import Script, answer, call, give_up, reply
 from tests.support.servers import in_turn
 
@@ -14,7 +13,7 @@ SEND = reply(call("send", to="Ada"))
 class Paper(engine.Tool):
     text = ""
 
-    @engine.action
+    @engine.action(irreversible=False)
     def add(self, letter: str):
         self.text += letter
         return self.text
@@ -57,11 +56,13 @@ def test_a_rerun_goes_on_from_the_last_irreversible_call_and_gives_the_undisturb
     assert resumed.answer(0) == infer(*before, *after, folder="undisturbed").answer(0)
 
 
-def test_a_journal_is_kept_from_other_settings_and_cleared_by_overwrite(infer, sent):
+def test_a_journal_is_kept_from_other_settings_and_cleared_only_by_its_own_flag(infer, sent):
     infer(SEND, Outage("down"))
     with pytest.raises(engine.InputError, match="seed was 0"):
         infer(seed=1)
-    assert infer(SEND, answer(), overwrite=True).ok and sent == ["Ada", "Ada"]
+    with pytest.raises(engine.InputError, match="cannot be overwritten"):
+        infer(overwrite=True)
+    assert infer(SEND, answer(), overwrite=True, forget_calls=True).ok and sent == ["Ada", "Ada"]
 
 
 def test_a_damaged_journal_fails_its_query_and_repeats_nothing(infer, sent, tmp_path):
@@ -75,7 +76,7 @@ def test_a_damaged_journal_fails_its_query_and_repeats_nothing(infer, sent, tmp_
     [((403, {}, {}), 2, "booked"), ((200, b"{", {"Content-Length": 99}), 1, "may have taken effect")],
 )
 def test_a_post_is_sent_again_only_if_it_surely_did_not_arrive(infer, serve, monkeypatch, failure, requests, seen):
-    monkeypatch.setattr(service, "backoff", lambda *_: 0)
+    monkeypatch.setattr("engine.tools.resending.backoff", lambda *_: 0)
     server = serve(in_turn(failure, {"error": "", "response": "booked"}))
     api = {
         "category_name": "Sea",

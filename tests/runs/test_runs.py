@@ -113,6 +113,8 @@ def test_flags_override_the_file_and_the_file_the_environment(tmp_path, monkeypa
     )
     settings = load_settings({"method": "CoT@3", "toolbench_key": ""}, tmp_path / "s.yaml")
     assert (settings.method, settings.max_query_count, settings.service_url) == ("CoT@3", 9, "http://127.0.0.1:2")
+    assert settings.secrets() == []
+    settings = load_settings({})
     assert settings.secrets() == ["from-environment"] and "from-environment" not in repr(settings)
 
 

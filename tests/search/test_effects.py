@@ -27,7 +27,7 @@ PAPER = []
 FILE = """
 from engine import action, observation
 paper = ""
-@action
+@action(irreversible=False)
 def type_letter(letter: str):
     global paper
     paper += letter
@@ -41,7 +41,7 @@ class Typewriter(Tool):
     def __init__(self):
         self.paper = ""
 
-    @action
+    @action(irreversible=False)
     def type_letter(self, letter: str):
         self.paper += letter
 
@@ -63,7 +63,7 @@ class Database(Tool):
         self.db = sqlite3.connect(":memory:", check_same_thread=False)
         self.db.execute("create table paper (letter)")
 
-    @action
+    @action(irreversible=False)
     def type_letter(self, letter: str):
         self.db.execute("insert into paper values (?)", [letter])
 
@@ -82,7 +82,7 @@ class Database(Tool):
 def closures():
     paper = ""
 
-    @action
+    @action(irreversible=False)
     async def type_letter(letter: str):
         nonlocal paper
         paper += letter
@@ -99,7 +99,7 @@ def closures():
     return [type_letter, post, read]
 
 
-@action
+@action(irreversible=False)
 def type_letter(letter: str):
     PAPER.append(letter)
 
@@ -133,7 +133,7 @@ def class_in_a_closure(outbox=None):
         def _add(self, letter):
             paper.append(letter)
 
-        @action
+        @action(irreversible=False)
         def type_letter(self, letter: str):
             self._add(letter)
 
@@ -158,7 +158,7 @@ def class_in_a_closure(outbox=None):
 class Careless(Typewriter):
     sheet: ClassVar[list[str]] = []
 
-    @action
+    @action(irreversible=False)
     def type_letter(self, letter: str):
         self.sheet.append(letter)
 
@@ -311,7 +311,7 @@ def test_the_tree_keeps_an_irreversible_call_when_a_budget_ends_its_reply(mail):
 
 def test_a_write_that_raises_counts_and_one_that_hangs_is_undone():
     class Worn(Typewriter):
-        @action
+        @action(irreversible=False)
         def type_letter(self, letter: str):
             self.paper += letter
             if letter == "!":
@@ -327,7 +327,7 @@ def test_a_write_that_raises_counts_and_one_that_hangs_is_undone():
 
 def test_a_write_that_does_not_replay_fails_the_query():
     class Lottery(Typewriter):
-        @action
+        @action(irreversible=False)
         def type_letter(self, letter: str):
             return uuid.uuid4().hex
 

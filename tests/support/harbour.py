@@ -123,7 +123,9 @@ def mcp_server():
         return {"pid": os.getpid(), "key": os.environ.get("HARBOUR_KEY"), "padding": "x" * padding}
 
     @reads
-    async def wait(seconds: float, block: bool = False) -> str:
+    async def wait(seconds: float, block: bool = False, marker: str = "") -> str:
+        if marker:
+            Path(marker).touch()
         time.sleep(seconds) if block else await asyncio.sleep(seconds)  # noqa: ASYNC251
         return "waited"
 

@@ -7,13 +7,15 @@ from contextlib import aclosing
 def using(listing, work, max_bytes=1 << 20):
     """Run `work(call)` against the source as a worker builds it. `call(name, **arguments)` gives (code, reply)."""
     listing = pickle.loads(pickle.dumps(listing))
-    addresses = {binding.spec.name: binding.address for binding in listing.bindings}
+    bindings = {binding.spec.name: binding for binding in listing.bindings}
 
     async def run():
         async with aclosing(listing.build(max_bytes=max_bytes)) as source:
 
             async def call(name, /, timeout=20, **arguments):
-                result = await source.call(addresses[name], arguments, timeout)
+                result = await source.call(
+                    bindings[name].address, arguments, timeout, reads=bindings[name].spec.effect == "read"
+                )
                 reply = json.loads(result.text)
                 return result.code, reply["error"] or reply["response"]
 

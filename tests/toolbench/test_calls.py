@@ -24,7 +24,7 @@ SEARCH = api("Search", "OTT", {"name": "q", "type": "STRING"}, {"name": "lat", "
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Make these calls. Returns the query's record, and each call's (observation, code)."""
-    monkeypatch.setattr(service, "backoff", lambda *_: 0)
+    monkeypatch.setattr("engine.tools.resending.backoff", lambda *_: 0)
     monkeypatch.setattr(service, "RATE_LIMIT_PAUSE", 0)
 
     def go(calls=None, apis=(SEARCH,), **settings):

@@ -15,6 +15,7 @@ from engine.runs.settings import load_settings
 from engine.runs.virtual import plan_virtual
 from engine.toolbench.service import ToolService
 from engine.tools.recording.store import Key, Recording
+from engine.web.guards import Guarded
 from tests.support.harbour import KEY, serving
 from tests.support.listed import write_json
 from tests.support.scripted import Script, call, reply
@@ -54,7 +55,7 @@ def start(tmp_path, recording):
             settings = load_settings({"backbone_model": Script, "toolbench_key": KEY})
             options = {"simulates": bool(model), "upstream": upstream, "saves": saves}
             service = plan_virtual(settings, recording.name, [queries], **options).build(model)
-            return stack.enter_context(serving(service.app())) + "/virtual"
+            return stack.enter_context(serving(Guarded("/virtual", service.handle, None))) + "/virtual"
 
         yield start
 
@@ -80,7 +81,7 @@ def test_bad_requests(start):
     url = start()
     assert post(url, "{port").json()["error"].startswith("Tool input parse error...")
     assert post(url, "", api_name=None).status_code == 422
-    assert httpx.post(url, content=b"[" * 10_000).status_code == 422
+    assert httpx.post(url, content=b"[" * 10_000).status_code == 400
     assert post(url, "x" * (1 << 20)).status_code == 413
     assert httpx.post(url, json={}, headers={"Origin": "null"}).status_code == 403
 

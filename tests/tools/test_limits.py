@@ -28,7 +28,7 @@ class Gate:
         bindings = [Binding(ToolSpec(effect, "", {}, effect), "gate", (effect,)) for effect in Effect]
         self.search = lambda: Toolbox(bindings, {"gate": self}, timeout=5, reads=reads)
 
-    async def call(self, address, arguments, timeout):
+    async def call(self, address, arguments, timeout, reads):
         self.requests.append(arguments)
         number = len(self.requests)
         if address == ("read",):

@@ -14,7 +14,7 @@ from engine.core.errors import InputError, Outage
 from engine.core.tools import Code, Effect, ToolSpec, Unsent
 from engine.core.validation import check_arguments
 from engine.tools.foreign_schemas import Converter, References
-from engine.tools.mcp import connection, source
+from engine.tools.mcp import connection
 from engine.tools.mcp.listing import list_mcp
 from tests.support import harbour
 from tests.support.harbour import KEY, mcp_server, serving
@@ -23,7 +23,7 @@ from tests.support.listed import call_once, specs, using, write_json
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(source, "backoff", lambda *_: 0)
+    monkeypatch.setattr("engine.tools.resending.backoff", lambda *_: 0)
 
 
 def configured(folder, **servers):

@@ -89,7 +89,8 @@ def test_shared_and_cyclic_schemas_stay_small_and_have_a_grammar(tmp_path):
     assert len(json.dumps(tool.parameters)) < 10_000
     Draft202012Validator.check_schema(tool.parameters)
     assert not Draft202012Validator(tool.parameters).is_valid({"a": {"b": 1}})
-    assert llguidance.LLMatcher.validate_grammar(f"start: {grammar.arguments(tool)}") == ""
+    rules = grammar.Rules(None)
+    assert llguidance.LLMatcher.validate_grammar(rules.grammar(rules.json_arguments(tool))) == ""
 
 
 def test_a_remote_reference_is_not_fetched(tmp_path):

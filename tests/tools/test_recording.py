@@ -3,7 +3,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import pyarrow.fs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,10 +100,8 @@ def test_many_writers_lose_nothing_and_readers_see_whole_files(tmp_path):
     assert len(list(tmp_path.glob("replies/*/*.json"))) == len(keys)
 
 
-def test_on_another_filesystem():
-    folder = Folder("mock:///bucket/recording")
-    assert not isinstance(folder._fs, pyarrow.fs.LocalFileSystem)
-    recording = Recording(folder)
+def test_in_an_object_store(s3):
+    recording = Recording(Folder("s3://bucket/recording"))
     recording.open(create=True)
     call(Replies(record=recording).tape("1"), {}, ok(1))
     assert call(Replies(replay=recording).tape("2"), {}) == ok(1)

@@ -24,7 +24,7 @@ class Log(Tool):
         super().__init__()
         self.lines = []
 
-    @action
+    @action(irreversible=False)
     def write(self, text: str, day: datetime.date | None = None) -> int:
         """Add a line.
 
@@ -138,7 +138,7 @@ def test_a_file_offers_each_tool_once(tmp_path):
             @observation
             def a(self): ...
         class Derived(Base):
-            @action
+            @action(irreversible=False)
             def b(self): ...
         class Sized(Tool):
             def __init__(self, size): ...
@@ -180,7 +180,7 @@ def test_objects_of_the_real_toolfuse_package(tmp_path):
             ]:
                 run = engine.infer(
                     "q", tools=tools, effects=effects, backbone_model=lambda: Script(*steps), local=True,
-                    method="DFS_woFilter_w2", single_chain_max_step=30, output_answer_file=FOLDER, overwrite=True,
+                    method="DFS_woFilter_w2", single_chain_max_step=30, output_answer_file=FOLDER + str(len(tools)),
                 )
                 path = run.answer(0)["compare_candidates"][0]
                 print(json.dumps([json.loads(node["observation"])["response"] for node in path[-5:-2:2]]))

@@ -110,7 +110,10 @@ def test_only_passed_paths(searched, out):
         searched(OBAN, answer("7"), name="wrong")[0],
         searched(give_up(), name="quit")[0],
     ]
-    assert preprocess(tool_data_dir=runs, output_file=out).written == 5
+    summary = preprocess(tool_data_dir=runs, output_file=out)
+    assert (summary.written, summary.dropped_trees) == (3, {"the answer did not pass": 1})
+    assert not any(row.id.startswith("wrong/") for row in read_rows(out))
+    assert preprocess(tool_data_dir=runs, output_file=out, keep_failed=True).written == 5
     summary = preprocess(tool_data_dir=runs, output_file=out, only_passed=True)
     assert summary.dropped_trees == {"the answer did not pass": 1, "the path gives up": 1}
     assert [row.id for row in read_rows(out)] == [f"right/a_1_{DFS}.json#{step}" for step in (1, 2)]

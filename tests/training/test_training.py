@@ -66,7 +66,8 @@ def stop_at(step):
 def served(folder, tmp_path):
     """The plan that `infer --model_path FOLDER` makes, on a task that has examples of its own."""
     given = {"model_path": folder, "task": "maths", "output_answer_file": tmp_path / "run", "overwrite": True}
-    return prepare(load_settings(given)).plan
+    with prepare(load_settings(given)) as job:
+        return job.plan
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -5,6 +5,8 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.files import read_yaml
+from engine.runs.given import layers
+from engine.runs.key_owners import overlaid, server_of
 from engine.runs.plan import CHAT, COMPLETIONS, LOCAL
 from engine.runs.settings import Settings, load_settings
 
@@ -17,7 +19,9 @@ def contenders(
     A chat endpoint renders its own prompts, so it runs once, whatever the `formats`.
     """
     shared = load_settings(given, config)
-    base = {"temperature": 0} | {name: getattr(shared, name) for name in shared.model_fields_set}
+    base: dict[str, Any] = {"temperature": 0}
+    for _, layer in layers(Settings.model_fields, given, config):
+        base = overlaid(base, layer)
     models = _read(models_file, base) if models_file else {model_name(shared): load_settings(base)}
     found: dict[str, Settings] = {}
     for name, settings in models.items():
@@ -38,11 +42,16 @@ def model_name(settings: Settings) -> str:
 
 def _read(path: str, base: dict[str, Any]) -> dict[str, Settings]:
     models = {}
-    for name, entry in read_yaml(path).items():
+    entries = read_yaml(path)
+    urls = (entry.get("base_url") or entry.get("base-url") for entry in entries.values() if isinstance(entry, dict))
+    # A key that came without an endpoint is the one endpoint's, and of several nobody's.
+    nobody = {"base_url": "none"} if len(set(map(server_of, filter(None, urls)))) > 1 else None
+    for name, entry in entries.items():
         try:
             if not isinstance(entry, dict):
                 raise InputError("expected a model's settings under this name")
-            models[name] = load_settings(base | {str(key).replace("-", "_"): value for key, value in entry.items()})
+            own = {str(key).replace("-", "_"): value for key, value in entry.items()}
+            models[name] = load_settings(overlaid(base, own, nobody))
         except InputError as error:
             raise InputError(f"{path}: {name}: {error}") from None
     if not models:

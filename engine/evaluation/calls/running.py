@@ -7,9 +7,10 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TypeVar
 
-from engine.core.errors import InputError, one_line, redact
+from engine.core.errors import InputError, one_line
 from engine.core.messages import Message
 from engine.core.model import Completion, Request, close
+from engine.core.secrets import redact
 from engine.core.task import derive_seed
 from engine.evaluation.calls.cases import CallCase
 from engine.evaluation.calls.contenders import model_name

@@ -49,7 +49,7 @@ class Metric:
         score = run.score(subset)
         if score is None or (rate := self.of(score)) is None:
             return UNKNOWN
-        floor = {"pass_rate": score.tally.undecided, "win_rate": run.undecided_pairs}.get(self.key)
+        floor = run.undecided_pairs if self.key in ("win_rate", "sowr") else score.tally.undecided
         return f"{'≥ ' if floor else ''}{rate.value:.1f}"
 
 

@@ -98,6 +98,7 @@ def comparisons(runs: Sequence[Run], compared: Sequence[Comparison]) -> Table:
         ("Pass rate difference", difference),
         ("p", chance),
         ("Queries", lambda c: _amount(c.queries)),
+        ("Left out", lambda c: _amount(c.left_out)),
         ("Wins", lambda c: _amount(c.wins)),
         ("Ties", lambda c: _amount(c.ties)),
         ("Losses", lambda c: _amount(c.losses)),

@@ -21,7 +21,6 @@ from engine.models.remote.truncation import Truncation
 
 Json = dict[str, Any]
 
-MAX_TOOLS = 128
 _MAX_NAME = 64
 _NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 

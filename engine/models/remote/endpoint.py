@@ -10,10 +10,11 @@ from typing import Any, cast
 
 import openai
 
-from engine.core.errors import MAX_CAUSE, ContextOverflow, Outage, redact
+from engine.core.errors import MAX_CAUSE, ContextOverflow, Outage
 from engine.core.literals import encodable
 from engine.core.retry import MAX_WAIT, backoff
-from engine.models.remote.keys import Credential
+from engine.core.secrets import redact
+from engine.models.remote.keys import NO_KEY, Credential
 
 # How OpenAI, Anthropic, Google, vLLM, SGLang and llama.cpp word a prompt that is too long.
 _OVERFLOW = re.compile(
@@ -28,6 +29,10 @@ _UNSUPPORTED = re.compile(
 )
 # llama.cpp gives status 500 when a chat template refuses the turns.
 _TEMPLATE_REFUSAL = re.compile(r"must alternate|raise_exception|jinja", re.IGNORECASE)
+_DOUBT_SECONDS = 300
+_NO_KEY_SENT = (
+    "; it was sent none: give --openai_key, or set OPENAI_BASE_URL to the endpoint that OPENAI_API_KEY is for"
+)
 # A request can do without these.
 _DISPENSABLE = ("temperature", "seed", "tool_choice", "reasoning_effort", "chat_template_kwargs")
 
@@ -40,25 +45,27 @@ class Refused(Outage):
 class _Key:
     client: openai.AsyncOpenAI
     ready_at: float = 0.0
-    refused: str | None = None
+    doubted_until: float = 0.0
 
 
 class Endpoint:
     """The SDK's own retries are off: they would wait on one key while another is free."""
 
     def __init__(self, credentials: Sequence[Credential], *, retries: int, timeout: float) -> None:
-        self._secrets = [credential.api_key.get_secret_value() for credential in credentials]
+        self._secrets = [secret for credential in credentials for secret in credential.secrets()]
+        self._keyed = any(credential.api_key.get_secret_value() != NO_KEY for credential in credentials)
+        self._timeout = timeout
         self._keys = [
             _Key(
                 openai.AsyncOpenAI(
-                    api_key=secret,
+                    api_key=credential.api_key.get_secret_value(),
                     base_url=credential.api_base,
                     organization=credential.organization,
                     max_retries=0,
                     timeout=timeout,
                 )
             )
-            for credential, secret in zip(credentials, self._secrets, strict=True)
+            for credential in credentials
         ]
         self._retries = retries
         self._renamed: dict[str, str | None] = {}
@@ -70,29 +77,31 @@ class Endpoint:
         """
         body = json.loads(encodable(json.dumps({k: v for k, v in body.items() if v is not None}, ensure_ascii=False)))
         attempt = 0
-        # A 403 may be about this request alone, as when it is flagged, so the key stays in the pool.
-        forbidden: dict[_Key, str] = {}
+        denied: dict[_Key, str] = {}
         while True:
-            key = await self._next_key(forbidden)
+            key = await self._next_key(denied)
             sent = {new: value for name, value in body.items() if (new := self._renamed.get(name, name))}
             headers = None
             try:
-                reply = await key.client.post(path, body=sent, cast_to=object)
+                # The client's own limit is on each read, which a server that trickles never reaches.
+                async with asyncio.timeout(self._timeout):
+                    reply = await key.client.post(path, body=sent, cast_to=object)
                 if _is_whole(reply):
                     return cast(dict[str, Any], reply)
                 cause = self._describe(f"the reply holds an error or no message: {reply}")
                 if _OVERFLOW.search(cause):
                     raise ContextOverflow(cause)
+            except TimeoutError:
+                cause = f"the request timed out after {self._timeout:g} s"
             except (openai.APIConnectionError, json.JSONDecodeError) as error:
                 cause = self._describe(f"{error} {error.__cause__ or ''}")
             except openai.APIStatusError as error:
                 status = error.status_code
                 cause = self._describe(f"HTTP {status}: {error.body or error.message}")
-                if status == 401 or error.code == "insufficient_quota":
-                    key.refused = cause
-                    continue
-                if status == 403:
-                    forbidden[key] = cause
+                if status in (401, 403) or error.code == "insufficient_quota":
+                    denied[key] = cause
+                    # A 403 may be about this request alone, as when it is flagged.
+                    key.doubted_until = 0 if status == 403 else time.monotonic() + _DOUBT_SECONDS
                     continue
                 lasting = status == 500 and (_OVERFLOW.search(cause) or _TEMPLATE_REFUSAL.search(cause))
                 if lasting or (status not in (408, 409, 429) and status < 500):
@@ -105,20 +114,19 @@ class Endpoint:
             if attempt > self._retries + len(self._keys) - 1:
                 raise Outage(f"the model endpoint failed {attempt} times; last: {cause}")
 
-    async def _next_key(self, forbidden: dict[_Key, str]) -> _Key:
-        """Take the keys in turn, passing over those that are refused or have to wait."""
-        while usable := [key for key in self._keys if key.refused is None and key not in forbidden]:
+    async def _next_key(self, denied: dict[_Key, str]) -> _Key:
+        """Take the keys in turn. One that was refused lately is tried only when no other is left."""
+        while left := [key for key in self._keys if key not in denied]:
             now = time.monotonic()
-            key = min(usable, key=lambda key: max(key.ready_at, now))
+            key = min(left, key=lambda key: (key.doubted_until > now, max(key.ready_at, now)))
             if key.ready_at <= now:
                 self._keys.append(self._keys.pop(self._keys.index(key)))
                 return key
             if key.ready_at - now > MAX_WAIT:
                 raise Outage(f"the model endpoint asks for a pause of {key.ready_at - now:.0f} s")
             await asyncio.sleep(key.ready_at - now)
-        if forbidden:
-            raise Outage(f"the model endpoint forbade the request: {forbidden.popitem()[1]}")
-        raise Outage(f"the model endpoint refused every key; last: {self._keys[-1].refused}")
+        advice = "" if self._keyed else _NO_KEY_SENT
+        raise Outage(f"the model endpoint refused every key; last: {denied.popitem()[1]}{advice}")
 
     def _adapt(self, sent: dict[str, Any], cause: str) -> None:
         """Learn from a refusal what this server takes. Raises if there is nothing to learn."""

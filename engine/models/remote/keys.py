@@ -6,6 +6,10 @@ from pydantic import AfterValidator, BaseModel, SecretStr
 
 from engine.core.errors import InputError, validated
 from engine.core.files import read_records
+from engine.core.secrets import keys_in_url
+
+#: The SDK sends no request without a key, and local servers take any.
+NO_KEY = "EMPTY"
 
 
 def _fits_a_header(key: SecretStr) -> SecretStr:
@@ -22,6 +26,10 @@ class Credential(BaseModel):
     api_key: Key
     api_base: str | None = None
     organization: str | None = None
+
+    def secrets(self) -> list[str]:
+        key = self.api_key.get_secret_value()
+        return [*([] if key == NO_KEY else [key]), *keys_in_url(self.api_base or "")]
 
 
 def read_pool(path: str) -> list[Credential]:

@@ -38,7 +38,7 @@ class Workshop(Tool):
             raise LookupError(f"only the {self._machine} needs a part")
         return self._part
 
-    @action
+    @action(irreversible=False)
     def order(self, supplier: str, part: str) -> str:
         """Order a part. Returns the receipt. Works once, even if it fails."""
         if supplier.title() not in self._suppliers:

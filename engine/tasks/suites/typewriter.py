@@ -33,7 +33,7 @@ class Typewriter(Tool):
 
 
 class OneKey(Typewriter):
-    @action
+    @action(irreversible=False)
     def type_letter(self, letter: str) -> str:
         """Type one letter. Returns the paper."""
         if len(letter) != 1:
@@ -48,7 +48,7 @@ def _key(letter: str) -> Callable[[Typewriter], str]:
         return self.paper
 
     press.__name__, press.__doc__ = letter, f"Type {letter}."
-    return action(press)
+    return action(irreversible=False)(press)
 
 
 Keyboard = type("Keyboard", (Typewriter,), {letter: _key(letter) for letter in string.ascii_lowercase})

@@ -1,6 +1,7 @@
 """Read the values of `--mcp`: a URL, a command line, or a JSON file of `mcpServers`."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Self
@@ -9,7 +10,11 @@ from pydantic import Field, model_validator
 
 from engine.core.errors import InputError
 from engine.core.files import read_object
-from engine.tools.servers import ServerConfig, Url, is_url, keys_among, origin, read_config
+from engine.core.secrets import SECRET_NAME, redact, without_keys
+from engine.tools.servers import ServerConfig, Url, is_url, keys_among, keys_in_header, origin, read_config
+
+# As `mcp-remote` and `curl` take one.
+_HEADER = re.compile(r"([\w-]+): ?(?!//)(\S.*)")
 
 
 class Server(ServerConfig):
@@ -42,6 +47,16 @@ class Server(ServerConfig):
             flag, _, value = argument.partition("=")
             yield from keys_among({before if before.startswith("-") and "=" not in before else "": argument})
             yield from keys_among({flag: value})
+            header = _HEADER.fullmatch(value if flag.startswith("-") else argument)
+            if header and (SECRET_NAME.search(header[1]) or {before, flag} & {"-H", "--header"}):
+                yield from keys_in_header(*header.groups())
+
+    @property
+    def place(self) -> str:
+        """Its URL or its command line, without keys."""
+        return redact(
+            without_keys(self.url) if self.url else shlex.join([self.command or "", *self.args]), self.secrets()
+        )
 
 
 def read_servers(reference: str) -> Iterator[tuple[str | None, Server]]:

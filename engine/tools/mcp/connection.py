@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import IO, Any
 
 import httpx2
@@ -13,8 +14,10 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import Implementation
 
-from engine.core.errors import one_line, redact
+from engine.core.errors import one_line
+from engine.core.secrets import redact
 from engine.core.version import __version__
+from engine.tools.mcp import launcher
 from engine.tools.mcp.config import Server
 from engine.tools.servers import keep_out_of_logs
 
@@ -34,6 +37,14 @@ class TooLarge(httpx2.ReadError):
 
 class Refused(httpx2.ReadError):
     """HTTP 401 or 403. The SDK's own error would not tell the status."""
+
+
+class Throttled(httpx2.ReadError):
+    """HTTP 429."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__("HTTP 429 Too Many Requests", request=response.request)
+        self.headers = response.headers
 
 
 class _Capped(httpx2.AsyncByteStream):
@@ -61,6 +72,7 @@ class Connection:
         self._client: Client | None = None
         self._failure: BaseException | None = None
         self._last_words = ""
+        self._replies: Any = None
         self._settled = asyncio.Event()
         self._ending = asyncio.Event()
         self._probe: asyncio.Task[None] | None = None
@@ -68,6 +80,9 @@ class Connection:
 
     @property
     def ended(self) -> bool:
+        """A server on stdio has gone once nothing can write to its stream of replies."""
+        if self._replies and not self._replies.statistics().open_send_streams:
+            self.end()
         return self._ending.is_set()
 
     async def client(self) -> Client | None:
@@ -92,7 +107,13 @@ class Connection:
             error = error.exceptions[0]
         if error and isinstance(error.__cause__, httpx2.HTTPError):
             error = error.__cause__
-        cause = str(error) if isinstance(error, MCPError | Refused) else one_line(error) if error else "it closed"
+        cause = (
+            str(error)
+            if isinstance(error, MCPError | Refused | Throttled)
+            else one_line(error)
+            if error
+            else "it closed"
+        )
         if isinstance(error, TimeoutError):
             cause = f"no reply in {START_SECONDS:g} s"
         return redact(cause + (f"; it wrote: {self._last_words}" if self._last_words else ""), self._server.secrets())
@@ -146,14 +167,25 @@ class Connection:
         else:
             # Another node may lack the driver's folder. Its worker then starts the server in its own.
             folder = server.cwd if server.cwd and os.path.isdir(server.cwd) else None
-            launch = StdioServerParameters(command=server.command or "", args=server.args, env=server.env, cwd=folder)
-            transport = stdio_client(launch, log)  # type: ignore[arg-type]
+            words = ["-I", "-S", launcher.__file__, str(os.getpid()), server.command or "", *server.args]
+            launch = StdioServerParameters(command=sys.executable, args=words, env=server.env, cwd=folder)
+            transport = self._child(launch, log)
         us = Implementation(name="toolgrove", version=__version__)
         return Client(transport, client_info=us, cache=None, validate_tool_results=False)
+
+    @asynccontextmanager
+    async def _child(self, launch: StdioServerParameters, log: Any) -> AsyncIterator[Any]:
+        async with stdio_client(launch, log) as streams:
+            self._replies = streams[0]
+            yield streams
 
     async def _watch(self, response: httpx2.Response) -> None:
         if response.request.method != "POST":
             return
         if response.status_code in (401, 403):
-            raise Refused(f"it refused the request (HTTP {response.status_code}); check its `headers`")
+            raise Refused(
+                f"it refused the request (HTTP {response.status_code}); check its `headers`", request=response.request
+            )
+        if response.status_code == 429:
+            raise Throttled(response)
         response.stream = _Capped(response.stream, self._max_bytes)

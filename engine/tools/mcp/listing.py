@@ -38,9 +38,10 @@ def list_mcp(references: Sequence[str], taken: Iterable[str] = ()) -> Listing:
                 bindings.append(Binding(_spec(tool, names.claim(tool.name, name), server), SOURCE, (name, tool.name)))
         except ValueError as error:
             raise InputError(f"the MCP server {name}: {error}") from None
-    reads = frozenset(binding.address for binding in bindings if binding.spec.effect is Effect.READ)
     secrets = tuple(secret for server in servers.values() for secret in server.secrets())
-    return Listing(tuple(bindings), partial(McpTools, servers, reads), secrets)
+    return Listing(
+        tuple(bindings), partial(McpTools, servers), secrets, {name: each.place for name, each in servers.items()}
+    )
 
 
 def _spec(tool: types.Tool, name: str, server: Server) -> ToolSpec:

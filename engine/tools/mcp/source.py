@@ -3,8 +3,8 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,30 +12,25 @@ import httpx2
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from engine.core.errors import Outage, one_line, redact
+from engine.core.errors import Outage, one_line
 from engine.core.literals import dump, encodable
-from engine.core.retry import backoff
+from engine.core.secrets import redact
 from engine.core.tools import Code, Observation, Unsent
 from engine.tools.mcp.config import Server
-from engine.tools.mcp.connection import Connection, Refused, TooLarge
+from engine.tools.mcp.connection import Connection, Refused, Throttled, TooLarge
+from engine.tools.resending import Busy, resending
 
 SOURCE = "mcp"
-RETRIES = 2
 #: A result may come twice in one message, as text and as data.
 _WIRE_FACTOR = 4
 _ENVELOPE_BYTES = 1 << 20
-_NEVER_ARRIVED = (httpx2.ConnectError, httpx2.ConnectTimeout, Refused)
 
 
 class McpTools:
-    """The address of a tool is its server and its name there. A server is started on first use, and again if it dies.
+    """A tool's address is its server and its name there. A server is started on first use, and again if it dies."""
 
-    Only the `reads` are sent again when a connection breaks.
-    """
-
-    def __init__(self, servers: Mapping[str, Server], reads: Collection[tuple[str, ...]], *, max_bytes: int) -> None:
+    def __init__(self, servers: Mapping[str, Server], *, max_bytes: int) -> None:
         self._servers = servers
-        self._reads = reads
         self._max_bytes = max_bytes
         self._secrets = [secret for server in servers.values() for secret in server.secrets()]
         self._current: dict[str, Connection] = {}
@@ -47,25 +42,21 @@ class McpTools:
         url = self._servers[address[0]].url
         return httpx2.URL(url).netloc.decode() if url else address[0]
 
-    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+    async def call(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, *, reads: bool = False
+    ) -> Observation:
         arguments = json.loads(encodable(dump(arguments)))
-        try:
-            return await self._try(address, arguments, timeout)
-        except Outage as error:
-            failure = error
-        for attempt in range(RETRIES):
-            if address not in self._reads and not isinstance(failure, Unsent):
-                break
-            await asyncio.sleep(backoff(attempt))
-            try:
-                # One at a time, so that a call which kills the server does not take the same others down again.
-                async with self._retrying[address[0]]:
-                    return await self._try(address, arguments, timeout)
-            except Outage as error:
-                failure = error
-        raise failure
 
-    async def _try(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+        async def send(attempt: int) -> Observation:
+            # Further tries go one at a time, so that a call which kills the server does not take others down again.
+            async with self._retrying[address[0]] if attempt else nullcontext():
+                return await self._try(address, arguments, timeout, reads)
+
+        return await resending(send, reads=reads)
+
+    async def _try(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, reads: bool
+    ) -> Observation:
         name, tool = address
         connection, child = self._connection(name), not self._servers[name].url
         if (client := await connection.client()) is None:
@@ -83,11 +74,14 @@ class McpTools:
         except ConnectionClosedError as error:
             if isinstance(error.__cause__, TooLarge):
                 return self._too_large()
+            if isinstance(throttled := error.__cause__, Throttled) and _is_of_the_call(throttled):
+                raise Busy(Observation.failure(str(throttled), Code.TOO_MANY_REQUESTS), throttled.headers) from None
             cause = await connection.explain(error) if child else one_line(error.__cause__ or error)
-            kind = Unsent if isinstance(error.__cause__, _NEVER_ARRIVED) else Outage
+            kind = Unsent if _never_arrived(error.__cause__) else Outage
             raise kind(f"the MCP server {name} did not answer {tool}: {redact(cause, self._secrets)}") from None
         except MCPError as error:
-            code = Code.BAD_INPUT if error.code == types.INVALID_PARAMS else Code.NOT_WORKING
+            # The SDK's servers also give this code for a validation that fails inside a tool, after it has written.
+            code = Code.BAD_INPUT if error.code == types.INVALID_PARAMS and reads else Code.NOT_WORKING
             result = Observation.failure(str(error)[: self._max_bytes], code)
         except (ValueError, RuntimeError) as error:
             result = Observation.failure(f"The server's reply is not usable: {one_line(error)}", Code.BAD_REPLY)
@@ -112,6 +106,17 @@ class McpTools:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(connection.aclose() for connection in self._open))
+
+
+def _never_arrived(error: BaseException | None) -> bool:
+    return isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | Refused) and _is_of_the_call(error)
+
+
+def _is_of_the_call(error: httpx2.RequestError) -> bool:
+    """The SDK also sends requests to resume a reply that broke off. Their failure says nothing about the call."""
+    with suppress(RuntimeError):
+        return error.request.method == "POST" and b'"tools/call"' in error.request.content
+    return False
 
 
 def _response(data: Any, texts: list[str]) -> Any:

@@ -8,7 +8,8 @@ from urllib.parse import urljoin
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from engine.core.errors import InputError, one_line, redact
+from engine.core.errors import InputError, one_line
+from engine.core.secrets import LONG_SECRET, SECRET_NAME, redact, without_keys
 from engine.core.task import Binding
 from engine.core.tools import Effect, ToolSpec
 from engine.tools.listing import MAX_TOOLS, Listing, Names
@@ -31,13 +32,15 @@ class Service(ServerConfig):
     def keys(self) -> Iterator[str]:
         yield from super().keys()
         yield from keys_among({"spec": self.spec, "server": self.server or ""})
-        yield from (value for name, value in self.query.items() if "version" not in name.lower())
+        given = {name: value for name, value in self.query.items() if "version" not in name.lower()}
+        yield from (value for name, value in given.items() if SECRET_NAME.search(name) or len(value) >= LONG_SECRET)
 
 
 def list_openapi(references: Sequence[str], taken: Iterable[str] = ()) -> Listing:
     """`taken` holds the names of the other tools. Raises `InputError`."""
     names, services = Names(taken), Names()
     bindings, secrets = [], []
+    servers: dict[str, set[str]] = {}
     targets: dict[tuple[str, ...], Target] = {}
     for title, service, document in (found for reference in references for found in _services(reference)):
         name = services.claim(title)
@@ -45,10 +48,13 @@ def list_openapi(references: Sequence[str], taken: Iterable[str] = ()) -> Listin
         for operation, target, parameters in _operations(service, document):
             address = (name, operation.method, operation.path)
             targets[address] = target
-            effect = Effect.READ if target.reads else Effect.IRREVERSIBLE
+            reads = operation.method in ("GET", "HEAD") or service.only_reads(*operation.labels)
+            effect = Effect.READ if reads else Effect.IRREVERSIBLE
+            servers.setdefault(name, set()).add(target.route.server)
             spec = ToolSpec(names.claim(operation.title, name), operation.description, parameters, effect)
             bindings.append(Binding(spec, SOURCE, address))
-    return Listing(tuple(bindings), partial(OpenApiTools, targets, tuple(secrets)), tuple(secrets))
+    places = {name: " ".join(sorted(map(without_keys, urls))) for name, urls in servers.items()}
+    return Listing(tuple(bindings), partial(OpenApiTools, targets, tuple(secrets)), tuple(secrets), places)
 
 
 def _services(reference: str) -> Iterator[tuple[str, Service, dict[str, Any]]]:
@@ -92,16 +98,21 @@ def _operations(service: Service, document: dict[str, Any]) -> Iterator[tuple[Op
         for operation in operations:
             place = f"{file}: {operation.method} {operation.path}"
             if service.offers(*operation.labels):
-                route, parameters = spec.route(operation, _server(service, spec, operation), fixed)
-                reads = operation.method in ("GET", "HEAD") or service.only_reads(*operation.labels)
-                yield operation, Target(route, reads, service.headers, service.query, service.path_slashes), parameters
+                keyed = bool(service.server) or spec.takes_keys(operation)
+                route, parameters = spec.route(operation, _server(service, spec, operation, keyed), fixed)
+                headers = service.headers if keyed else service.public_headers()
+                yield (
+                    operation,
+                    Target(route, headers, service.query if keyed else {}, service.path_slashes),
+                    parameters,
+                )
     except (ValidationError, TypeError, AttributeError) as error:
         raise InputError(f"{place}: not valid OpenAPI: {one_line(error)}") from None
     except ValueError as error:
         raise InputError(f"{place}: {redact(str(error), service.secrets())}") from None
 
 
-def _server(service: Service, spec: Spec, operation: Operation) -> str:
+def _server(service: Service, spec: Spec, operation: Operation, keyed: bool) -> str:
     """A spec that was fetched cannot send the user's keys to another host than its own."""
     fetched = is_url(service.spec)
     url = service.server or urljoin(service.spec if fetched else "", spec.server_of(operation))
@@ -110,6 +121,12 @@ def _server(service: Service, spec: Spec, operation: Operation) -> str:
         raise ValueError(f"the spec does not say where the service runs; {advice}")
     if any(mark in check_url(url) for mark in "?#"):
         raise ValueError("a server's URL cannot have a query or a fragment")
-    if fetched and not service.server and (service.headers or service.query) and origin(url) != origin(service.spec):
+    if (
+        fetched
+        and keyed
+        and not service.server
+        and (service.headers or service.query)
+        and origin(url) != origin(service.spec)
+    ):
         raise ValueError(f"the spec would send your keys to {origin(url)}; if that is right, {advice}")
     return url.rstrip("/")

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -120,6 +121,16 @@ class Spec:
         for path, item in (self._document.get("paths") or {}).items():
             item = {} if path.startswith("x-") else self._follow(item) or {}
             yield from (Operation(m.upper(), path, item[m] or {}, item) for m in METHODS if m in item)
+
+    def takes_keys(self, operation: Operation) -> bool:
+        """The user's keys are for the spec's server. Another gets them only if its operation asks for security."""
+        own = operation.definition.get("servers") or operation.item.get("servers")
+        if not own or own == self._document.get("servers"):
+            return True
+        security = operation.definition.get("security", self._document.get("security"))
+        main = urlsplit(self.server_of(replace(operation, definition={}, item={}))).netloc
+        same_host = urlsplit(self.server_of(operation)).netloc in ("", main) or not self._document.get("servers")
+        return bool(security) or (security is None and same_host)
 
     def server_of(self, operation: Operation) -> str:
         """The first URL that the spec gives for it, which may be relative."""

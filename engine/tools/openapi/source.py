@@ -10,17 +10,17 @@ from typing import Any
 
 import httpx
 
-from engine.core.errors import Outage, one_line, redact
+from engine.core.errors import Outage, one_line
 from engine.core.literals import dump, encodable
-from engine.core.retry import MAX_WAIT, backoff
+from engine.core.secrets import redact
 from engine.core.tools import Code, Observation, Unsent
 from engine.core.version import __version__
 from engine.tools.openapi.operations import Route, is_json
 from engine.tools.openapi.requests import build_request, climbs
+from engine.tools.resending import Busy, resending
 from engine.tools.servers import keep_out_of_logs, origin
 
 SOURCE = "openapi"
-RETRIES = 3
 MAX_REDIRECTS = 5
 _PASSING = (429, 502, 503, 504)
 _CODES = {
@@ -36,14 +36,13 @@ class Target:
     """An operation, with what its service's config adds to each request."""
 
     route: Route
-    reads: bool
     headers: dict[str, str] = field(repr=False)
     query: dict[str, str] = field(repr=False)
     slashes: bool
 
 
 class OpenApiTools:
-    """The address of a tool is its service, method and path. A read may be sent again; a write never is."""
+    """The address of a tool is its service, method and path."""
 
     def __init__(self, targets: Mapping[tuple[str, ...], Target], secrets: tuple[str, ...], *, max_bytes: int) -> None:
         self._targets = targets
@@ -58,7 +57,9 @@ class OpenApiTools:
     def host(self, address: tuple[str, ...]) -> str:
         return httpx.URL(self._targets[address].route.server).netloc.decode()
 
-    async def call(self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float) -> Observation:
+    async def call(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, *, reads: bool = False
+    ) -> Observation:
         target = self._targets[address]
         try:
             request = build_request(
@@ -69,41 +70,57 @@ class OpenApiTools:
         request.headers.setdefault("user-agent", f"toolgrove/{__version__}")
         request.headers.setdefault("accept", "application/json, */*;q=0.5")
         request.extensions["timeout"] = httpx.Timeout(None, connect=10).as_dict()
-        attempt = 0
-        while True:
-            last = attempt == RETRIES or not target.reads
-            try:
-                async with asyncio.timeout(timeout):
-                    reply, result = await self._send(request, target)
-            except httpx.HTTPError as error:
-                if last:
-                    cause = redact(one_line(error), self._secrets)
-                    unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and error.request is request
-                    kind = Unsent if unsent else Outage
-                    raise kind(f"the service at {origin(target.route.server)} did not answer: {cause}") from None
-                pause = backoff(attempt)
-            else:
-                pause = backoff(attempt, reply.headers)
-                if last or reply.status_code not in _PASSING or pause > MAX_WAIT:
-                    return replace(result, text=redact(result.text, self._secrets))
-            await asyncio.sleep(pause)
-            attempt += 1
+        result = await resending(lambda attempt: self._try(request, target, timeout, reads), reads=reads)
+        return replace(result, text=redact(result.text, self._secrets))
 
-    async def _send(self, request: httpx.Request, target: Target) -> tuple[httpx.Response, Observation]:
+    async def _try(self, request: httpx.Request, target: Target, timeout: float, reads: bool) -> Observation:
+        """A 303 says that a write is done, whatever becomes of the request for its result."""
+        replies: list[httpx.Response] = []
+
+        def done() -> Observation | None:
+            if reads or not replies or replies[0].status_code != 303:
+                return None
+            return Observation(dump({"error": "", "response": f"HTTP 303: done; see {_address(replies[0])}"}))
+
+        try:
+            async with asyncio.timeout(timeout):
+                result = await self._send(request, target, reads, replies)
+        except (httpx.HTTPError, TimeoutError) as error:
+            if finished := done():
+                return finished
+            if isinstance(error, TimeoutError):
+                raise
+            kind = Unsent if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not replies else Outage
+            cause = redact(one_line(error), self._secrets)
+            raise kind(f"the service at {origin(target.route.server)} did not answer: {cause}") from None
+        if result.code != Code.OK and (finished := done()):
+            return finished
+        if replies[-1].status_code in _PASSING:
+            raise Busy(result, replies[-1].headers)
+        return result
+
+    async def _send(
+        self, request: httpx.Request, target: Target, reads: bool, replies: list[httpx.Response]
+    ) -> Observation:
+        """`replies` gets the reply to each request, as it comes."""
         for _ in range(MAX_REDIRECTS + 1):
-            reply = await self._client.send(request, stream=True)
+            replies.append(reply := await self._client.send(request, stream=True))
             try:
                 if reply.next_request is None:
-                    return reply, await self._observe(reply)
+                    return await self._observe(reply)
             finally:
                 await reply.aclose()
-            if not _may_follow(reply.next_request, target):
+            # After a 303 the call is over, and what follows only fetches its result.
+            same = reply.next_request.method == request.method
+            harmless = reply.status_code == 303 or (same and (reads or len(replies) > 1))
+            if not (harmless and _is_inside(reply.next_request.url, target)):
                 break
             # httpx leaves both out of a redirect, and they may hold the key.
             cookie, request = request.headers.get("cookie"), reply.next_request
             request.headers.update({"cookie": cookie} if cookie else {})
             request.url = request.url.copy_merge_params(target.query) if target.query else request.url
-        return reply, Observation.failure(f"HTTP {reply.status_code}: the redirect was not followed", Code.BAD_REPLY)
+        cause = f"HTTP {reply.status_code}: the redirect to {_address(reply)} was not followed"
+        return Observation.failure(cause, Code.BAD_REPLY)
 
     async def _observe(self, reply: httpx.Response) -> Observation:
         content = bytearray()
@@ -125,11 +142,16 @@ class OpenApiTools:
         await self._client.aclose()
 
 
-def _may_follow(request: httpx.Request, target: Target) -> bool:
-    """Only within the server's own URL, and only where that does not send a write again."""
-    server, url = httpx.URL(target.route.server), request.url
+def _is_inside(url: httpx.URL, target: Target) -> bool:
+    server = httpx.URL(target.route.server)
     inside = origin(url) == origin(server) and f"{url.path}/".startswith(server.path.rstrip("/") + "/")
-    return inside and not climbs(url.path) and (target.reads or request.method == "GET")
+    return inside and not climbs(url.path)
+
+
+def _address(redirect: httpx.Response) -> str:
+    """Where a redirect points, without the parts that may hold a key."""
+    url = (redirect.next_request or redirect.request).url
+    return origin(url) + url.path
 
 
 def _decoded(content: bytes, reply: httpx.Response) -> Any:

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine.core.errors import ToolgroveError, redact
+from engine.core.errors import ToolgroveError
 from engine.core.literals import dump
+from engine.core.secrets import redact
 from engine.core.task import Binding
 from engine.core.tools import Code, Observation
 from engine.tools.recording.store import Key, Recording
@@ -45,8 +46,12 @@ class Replies:
         """`query` tells this search from the others in the recording."""
         return Tape(self, query)
 
-    async def find(self, key: Key, binding: Binding, visit: tuple[str, int] | None = None) -> Observation | None:
-        return await asyncio.to_thread(self._replay.find, key, binding.spec.name, visit) if self._replay else None
+    async def find(
+        self, key: Key, binding: Binding, visit: tuple[str, int] | None = None, *, documented: bool = True
+    ) -> Observation | None:
+        spec = binding.spec
+        arguments = key, spec.name, visit, spec.description if documented else None
+        return await asyncio.to_thread(self._replay.find, *arguments) if self._replay else None
 
     async def simulate(self, key: Key, binding: Binding) -> Observation:
         """Raises `Miss` if there is no simulator."""

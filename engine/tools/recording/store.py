@@ -7,20 +7,23 @@ There is no index and no lock, so any number of processes can write at once and 
     simulated/<tool>/<call>.json          one that a model wrote
     queries/<query>/<call>-<n>.json       what one query got the n-th time that it made the call, failures too
     tools/<source>/<references>.json      the tools that a source listed
+    servers/<server>.json                 a hash of where a server was
 """
 
 import hashlib
 import heapq
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from engine.core.errors import InputError, one_line, redact
+from engine.core.errors import InputError, one_line
 from engine.core.folder import Folder
+from engine.core.secrets import redact
 from engine.core.task import Binding
 from engine.core.tools import Code, Observation
 
@@ -50,6 +53,10 @@ class Key:
         return Key(self.source, ("", function), self.arguments, self.writes)
 
 
+class Damaged(InputError):
+    """A file of the recording cannot be read."""
+
+
 class Entry(BaseModel):
     source: str
     address: tuple[str, ...]
@@ -57,6 +64,8 @@ class Entry(BaseModel):
     text: str
     code: Code
     simulated: bool
+    #: What the docs said of an API that is known only by its function's name.
+    about: str = ""
 
     @property
     def observation(self) -> Observation:
@@ -73,7 +82,6 @@ class Recording:
     def __init__(self, folder: Folder) -> None:
         self.name = folder.name
         self._folder = folder
-        self._made: set[str] = set()
 
     def open(self, *, create: bool = False) -> None:
         manifest = self._read(MANIFEST, _MANIFEST)
@@ -84,18 +92,41 @@ class Recording:
         elif manifest.get("version") != VERSION:
             raise InputError(f"{self.name}: a recording of version {manifest.get('version')}; expected {VERSION}")
 
-    def find(self, key: Key, function: str, visit: tuple[str, int] | None = None) -> Observation | None:
-        """What the `visit` (a query and a count) got, or else a real reply, or else a simulated one."""
-        names = [_visit_name(key, visit)] if visit else []
-        names += [_name(key, False), _name(key.by_name(function), False), _name(key, True)]
-        return next((entry.observation for name in names if (entry := self._read(name, _ENTRY))), None)
+    def find(
+        self, key: Key, function: str, visit: tuple[str, int] | None = None, description: str | None = None
+    ) -> Observation | None:
+        """What the `visit` (a query and a count) got, or else a real reply, or else a simulated one.
 
-    def add(self, key: Key, reply: Observation, secrets: Sequence[str] = ()) -> bool:
-        """Keep a reply for everyone. Returns False if the call has one already, which stays."""
-        name = _name(key, reply.simulated)
-        if new := self._folder.read(name) is None:
-            self._write(name, _entry(key, reply, secrets))
-        return new
+        APIs of two categories can share a function's name, so a reply under that name must fit the `description`.
+        """
+        names = [_visit_name(key, visit)] if visit else []
+        names += [_name(each, simulated) for simulated in (False, True) for each in (key, key.by_name(function))]
+        entries = filter(None, (self._read(name, _ENTRY) for name in names))
+        fitting = (entry for entry in entries if description is None or _letters(entry.about) in _letters(description))
+        return next((entry.observation for entry in fitting), None)
+
+    def add(self, key: Key, reply: Observation, secrets: Sequence[str] = (), about: str = "") -> bool:
+        """Keep a reply for everyone. Returns False if the call has one already, which stays unless it is damaged."""
+        name, entry = _name(key, reply.simulated), _entry(key, reply, secrets) | ({"about": about} if about else {})
+        if self._folder.write_new(name, _encoded(entry)):
+            return True
+        with suppress(Damaged):
+            if self._read(name, _ENTRY):
+                return False
+        self._write(name, entry)
+        return True
+
+    def check_server(self, name: str, place: str, *, moved: bool) -> None:
+        """One recording must not mix the replies of two servers of one name, unless that server has only `moved`."""
+        file, now = f"servers/{digest(name)}.json", {"place": digest(place)}
+        stored = self._read(file, _MANIFEST)
+        if stored and stored != now and not moved:
+            raise InputError(
+                f"{self.name}: its replies of {name} came from another address; record to another folder, "
+                "or pass `--unchanged tool_servers` if the server has only moved"
+            )
+        if stored != now:
+            self._write(file, now)
 
     def add_visit(self, key: Key, visit: tuple[str, int], reply: Observation, secrets: Sequence[str] = ()) -> None:
         self._write(_visit_name(key, visit), _entry(key, reply, secrets))
@@ -121,18 +152,24 @@ class Recording:
         return self._read(f"tools/{source}/{name if name in saved else saved[0]}", _BINDINGS) or []
 
     def _read(self, name: str, kind: TypeAdapter[_Value]) -> _Value | None:
-        if (data := self._folder.read(name)) is None:
+        """A file that a power cut left empty counts as absent."""
+        if not (data := self._folder.read(name)):
             return None
         try:
             return kind.validate_python(json.loads(data))
         except (ValidationError, ValueError, RecursionError) as error:
-            raise InputError(f"{self.name}/{name}: the file is damaged: {one_line(error)}") from None
+            raise Damaged(f"{self.name}/{name}: the file is damaged: {one_line(error)}") from None
 
     def _write(self, name: str, value: Any) -> None:
-        if (parent := name.rpartition("/")[0]) not in self._made:
-            self._folder.make(*filter(None, [parent]))
-            self._made.add(parent)
-        self._folder.write(name, json.dumps(value).encode() + b"\n")
+        self._folder.write(name, _encoded(value))
+
+
+def _encoded(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text))
 
 
 def digest(value: Any) -> str:

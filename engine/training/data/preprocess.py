@@ -11,6 +11,7 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.literals import encodable
+from engine.core.stores.disk import sync
 from engine.core.tools import FINISH, GIVE_UP_TOOL
 from engine.runs.assembly import build_format, build_tokenizer
 from engine.runs.plan import Plan
@@ -141,7 +142,8 @@ def _unwanted(solution: Solution, settings: PreprocessSettings) -> str | None:
         return "the search neither answered nor gave up"
     if (strict or settings.pairs) and not solution.answered:
         return "the path gives up"
-    if (strict or settings.pairs) and solution.passed is False:
+    lenient = (settings.keep_failed or settings.compat or not solution.answered) and not (strict or settings.pairs)
+    if solution.passed is False and not lenient:
         return "the answer did not pass"
     return "the answer has no score or verdict" if strict and solution.passed is None else None
 
@@ -174,6 +176,7 @@ def _save(path: Path, pieces: Iterable[str]) -> None:
         try:
             with partial.open("w", encoding="utf-8", newline="") as stream:
                 stream.writelines(map(encodable, pieces))
+            sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -36,6 +36,7 @@ class PreprocessSettings(DataSettings):
     output_file: PathText | None = described("the training file to write")
     method: str | None = described("take the files with this in their name (default: the run's, or DFS_woFilter_w2)")
     only_passed: bool = described("keep only the paths that a scorer or a judge passed", False)
+    keep_failed: bool = described("also keep the answers that a scorer failed", False)
     pass_rate_file: Texts = described("a judge's verdicts, one file for each folder; implies --only_passed", [])
     pairs: bool = described("write preference pairs: a good step, and a failed one from the same point", False)
     drop_hints: bool = described("leave out the search's requests for a different step", False)
@@ -48,7 +49,7 @@ class PreprocessSettings(DataSettings):
 
 class GenerationSettings(DataSettings):
     SHARED = (
-        *("tool_root_dir", "seed"),
+        *("tool_root_dir", "seed", "unchanged"),
         *(name for name in Settings.model_fields if Settings.note(name, "group") in (MODEL, LOCAL, REMOTE, RUNNING)),
     )
 

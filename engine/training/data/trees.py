@@ -94,7 +94,7 @@ class TreeFolder:
         """A verdict counts only if it is about this answer, and not about that of another run."""
         if votes := self._votes.get(key):
             current = votes.final_step in (None, step_texts(convert(file, self._method))[1])
-            return outcome(votes) == "solved" if current else None
+            return outcome(votes) == "solved" if current and outcome(votes) not in ("failed", "judge_error") else None
         return self._load(f"{RECORDS}/{key}.json").get("solved") if self.settings else None
 
     def _id(self, name: str) -> str:

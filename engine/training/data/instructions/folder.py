@@ -1,10 +1,11 @@
 """A generation's folder: the query files, what was dropped, a summary, and the model's replies for a rerun."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from engine.core.claims import claimed
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.runs.store import refuse_if_temporary
@@ -24,7 +25,13 @@ class GenerationFolder:
         self.name = self._folder.name
         refuse_if_temporary("--output_dir", self._folder)
 
-    def open(self) -> None:
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with claimed(self._folder):
+            self._open()
+            yield
+
+    def _open(self) -> None:
         """Files of these names that no generation wrote, such as the benchmark's own, are never replaced."""
         version = self._load(SUMMARY).get(_MARK)
         if version is None and (taken := self._folder.sizes().keys() & {*_FILES.values(), SUMMARY, DROPPED}):
@@ -35,12 +42,15 @@ class GenerationFolder:
         if version is None:
             self._summarise({})
 
-    def reply(self, key: str) -> Reply | None:
+    def reply(self, key: str, endpoint: str | None) -> Reply | None:
+        """With an `endpoint`, none that another is known to have given."""
         stored = self._load(f"{REPLIES}/{key}.json")
-        return Reply(stored["text"], stored.get("problem")) if "text" in stored else None
+        fits = "text" in stored and (endpoint is None or stored.get("endpoint", endpoint) == endpoint)
+        return Reply(stored["text"], stored.get("problem")) if fits else None
 
-    def keep(self, key: str, reply: Reply) -> None:
-        self._folder.write(f"{REPLIES}/{key}.json", json.dumps({"text": reply.text, "problem": reply.problem}).encode())
+    def keep(self, key: str, reply: Reply, endpoint: str | None) -> None:
+        stored = {"text": reply.text, "problem": reply.problem, "endpoint": endpoint}
+        self._folder.write(f"{REPLIES}/{key}.json", json.dumps(stored).encode())
 
     def finish(self, splits: Mapping[str, Sequence[Any]], dropped: Iterable[Any], summary: dict[str, Any]) -> None:
         """A split without queries has no file."""

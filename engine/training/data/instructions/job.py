@@ -65,13 +65,27 @@ def generate_with(settings: GenerationSettings, asker: Asker) -> Generation:
     model = model_identity(plan)
     # The requests have wording of their own, and no attempt to end.
     plan = replace(settle(plan), pack=plan.pack)
-    folder.open()
+    with folder.opened():
+        return _generate(settings, asker, folder, plan, model, division, samples, warnings)
 
+
+def _generate(
+    settings: GenerationSettings,
+    asker: Asker,
+    folder: GenerationFolder,
+    plan: Plan,
+    model: str,
+    division: Division,
+    samples: list[Sample],
+    warnings: list[str],
+) -> Generation:
+    shared = settings.shared
+    endpoint = None if "endpoint" in shared.unchanged else plan.endpoint
     identity = repr((model, plan.format, plan.pack, shared.grammar, shared.dtype))
     identity += "" if shared.reasoning is None else f", reasoning {shared.reasoning}"
     requests = (request_for(sample, settings.queries_per_sample, shared) for sample in samples)
     keyed = {digest(identity, repr(request)): request for request in requests}
-    replies = {} if settings.overwrite else {key: reply for key in keyed if (reply := folder.reply(key))}
+    replies = {} if settings.overwrite else {key: reply for key in keyed if (reply := folder.reply(key, endpoint))}
     resumed = len(replies)
     if pending := {key: request for key, request in keyed.items() if key not in replies}:
         with progress(len(keyed), resumed, hidden=shared.disable_tqdm) as show:
@@ -79,7 +93,7 @@ def generate_with(settings: GenerationSettings, asker: Asker) -> Generation:
             def report(key: str, reply: Reply) -> None:
                 replies[key] = reply
                 if not reply.error:
-                    folder.keep(key, reply)
+                    folder.keep(key, reply, plan.endpoint)
                 show(Record(query_id=key, status="failed" if reply.error else "answered"))
 
             asker(plan, folder.name, pending, report)

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine.core.errors import ContextOverflow, one_line, redact
+from engine.core.errors import ContextOverflow, one_line
 from engine.core.literals import dump, encodable, literal_end, read_literal
 from engine.core.messages import Call, Message, assistant
 from engine.core.model import Model, Request
+from engine.core.secrets import redact
 from engine.core.task import derive_seed
 from engine.core.tools import ToolSpec, exactly
 from engine.runs.settings import Settings
