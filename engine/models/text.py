@@ -129,8 +129,10 @@ class TextModel:
 
 
 def _is_flawed(completion: Completion, request: Request) -> bool:
+    """A reply that the token limit ended is unfinished, not invalid, so it stands unless a call is demanded."""
     calls = completion.message.calls
-    return bool(completion.problem or flaw(calls, request.tools)) or (request.calls != "optional" and not calls)
+    invalid = bool(completion.problem or flaw(calls, request.tools))
+    return invalid and not completion.cut if request.calls == "optional" else invalid or not calls
 
 
 class Prompter:

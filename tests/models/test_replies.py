@@ -101,6 +101,11 @@ def test_invalid_calls_are_written_again_after_the_same_reasoning_and_prose(want
     assert message.calls and flaw(message.calls, REQUEST.tools) is None
 
 
+def test_a_call_that_the_token_limit_ends_is_not_made_into_a_whole_one(wanting):
+    completion = wanting(BREST, "", request=replace(REQUEST, max_tokens=9))
+    assert (completion.cut, completion.repaired, completion.message.calls) == (True, False, ())
+
+
 def test_a_required_call_is_forced_only_where_none_was_made(wanting):
     required = replace(REQUEST, calls="required")
     assert not wanting(BREST, request=required).repaired

@@ -31,19 +31,31 @@ _ORDERS = {"A17": "hose", "B42": "ladder", "C08": "bucket", "D55": "lantern", "E
 
 @observation
 def get_price(item: str) -> int:
-    """The price of one item."""
+    """Get the price in dollars of one unit of an item.
+
+    Args:
+        item: The item's name, in the singular.
+    """
     return _look_up(_PRICES, item.lower(), "item")
 
 
 @observation
 def get_stock(item: str) -> int:
-    """How many of an item are in stock."""
+    """Get how many units of an item are in stock.
+
+    Args:
+        item: The item's name, in the singular.
+    """
     return _look_up(_STOCK, item.lower(), "item")
 
 
 @observation
 def get_order_item(order: str) -> str:
-    """The item that an order is for."""
+    """Get the name of the item that an order is for.
+
+    Args:
+        order: The order's number, which is a letter and two digits.
+    """
     return _look_up(_ORDERS, order.upper(), "order")
 
 
