@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# Two test processes share the cores, so idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test lint constraints
+.PHONY: install demo quick test lint constraints
 
 install: $(READY)
 
@@ -14,9 +16,12 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/toolgrove demo
 
-# Two test processes share the cores, so idle threads must not spin.
 test: $(READY)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+# Most tests that need no Ray, browser or download.
+quick: $(READY)
+	$(PYTEST) @tests/quick.txt
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -19,8 +19,9 @@ import subprocess
 
 from benchmarks.contenders.loop import Loop
 from engine import Case, MultiTool, Suite, score_agent, tool_from_function
-from engine.tasks.demo import depot, suite
-from engine.tasks.registry import BUILT_IN
+from engine.tasks import demo as suite
+from engine.tasks.demo import depot
+from engine.tasks.suite import BUILT_IN
 from engine.toolbench.queries import read_queries
 
 QUERIES = suite.SETTINGS["input_query_file"]

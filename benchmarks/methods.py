@@ -10,7 +10,7 @@ import argparse
 
 from engine import infer
 from engine.cli.main import main
-from engine.tasks.registry import BUILT_IN
+from engine.tasks.suite import BUILT_IN
 
 METHODS = {"CoT@1": "CoT@1", "CoT@3": "CoT@3", "DFSDT": "DFS_woFilter_w2"}
 

@@ -13,12 +13,10 @@ import numpy as np
 
 from benchmarks.measuring import report
 from benchmarks.workload import add_data_flag
-from engine.retrieval.corpus import read_corpus
-from engine.retrieval.documents import Document
-from engine.retrieval.index import Index, build_index, load_encoder
+from engine.retrieval.documents import Document, read_corpus
+from engine.retrieval.index import Index, VectorIndex, build_index, load_encoder
 from engine.retrieval.lookup import Lookup
-from engine.retrieval.options import resolve_options
-from engine.retrieval.vectors import VectorIndex
+from engine.retrieval.settings import IndexSettings, plan_retriever
 from engine.toolbench.queries import read_queries
 
 APIS = 16_464
@@ -106,7 +104,7 @@ def main() -> None:
     if arguments.split:
         report(write_split(files, arguments.split), arguments.json)
         return
-    real = build_index(read_corpus(list(map(str, files)), (), note), resolve_options(device="cpu"), None, note)
+    real = build_index(read_corpus(list(map(str, files)), (), note), plan_retriever(IndexSettings(), "cpu"), None, note)
     every = [query.query for file in files for query in read_queries(str(file))]
     questions = every[:: len(every) // QUERIES]
     results = {"latency": latency(real, questions)}

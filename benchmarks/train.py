@@ -18,9 +18,8 @@ import torch
 import transformers
 
 from benchmarks.measuring import report
-from engine.training.merging import Example, merge
 from engine.training.samples import Samples, Tokenising, read_blocks
-from engine.training.scoring import Scorer, pad
+from engine.training.scoring import Example, LabelScorer, merge, pad
 
 
 def measure(given: argparse.Namespace) -> dict:
@@ -30,7 +29,7 @@ def measure(given: argparse.Namespace) -> dict:
     stock, ours = (
         transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype).train() for _ in range(2)
     )
-    score = Scorer(ours, ours, ours.device, given.context)
+    score = LabelScorer(ours, ours, ours.device, given.context)
 
     def merged(rows: list[Example]) -> float:
         loss = -score(rows).sum()

@@ -3,46 +3,65 @@
 The names in `__all__` are the public Python API. Importing them loads neither Ray nor torch.
 """
 
-from engine.api import infer
+from engine.api import evaluate, infer, serve_app, train, tune
 from engine.core.errors import InputError, ToolgroveError
-from engine.core.messages import Call, Message
-from engine.core.model import Completion, Model, Request
+from engine.core.model import Call, Completion, Message, Model, Request
+from engine.core.tools import ToolSpec
+from engine.core.trajectory import Node, Trajectory
 from engine.core.version import __version__
-from engine.distributed.evaluation import evaluate
-from engine.distributed.training import train
-from engine.distributed.tuning import tune
-from engine.evaluation.questions import Question
+from engine.evaluation.judges import Question
 from engine.evaluation.results import Results
-from engine.runs.settings import Settings
-from engine.runs.summary import Run
+from engine.formats.base import Format
+from engine.inference.plan import Settings
+from engine.inference.reading import Run
+from engine.search.expand import Search
+from engine.search.strategies import Strategy
 from engine.tasks.agents import score_agent
+from engine.tasks.scoring import Scorer
 from engine.tasks.suite import Case, Step, Suite
-from engine.tools.adapters import tool, tool_from_cls, tool_from_function, tool_from_object
-from engine.tools.marks import action, observation
-from engine.tools.tool import Action, MultiTool, Observation, Tool
+from engine.tools.function import action, observation
+from engine.tools.listing import ToolSource
+from engine.tools.tool import (
+    Action,
+    MultiTool,
+    Observation,
+    Tool,
+    tool,
+    tool_from_cls,
+    tool_from_function,
+    tool_from_object,
+)
 from engine.training.reports import Trained
-from engine.tuning.outcome import Tuned
+from engine.tuning.trials import Tuned
 
 __all__ = [
     "Action",
     "Call",
     "Case",
     "Completion",
+    "Format",
     "InputError",
     "Message",
     "Model",
     "MultiTool",
+    "Node",
     "Observation",
     "Question",
     "Request",
     "Results",
     "Run",
+    "Scorer",
+    "Search",
     "Settings",
     "Step",
+    "Strategy",
     "Suite",
     "Tool",
+    "ToolSource",
+    "ToolSpec",
     "ToolgroveError",
     "Trained",
+    "Trajectory",
     "Tuned",
     "__version__",
     "action",
@@ -50,6 +69,7 @@ __all__ = [
     "infer",
     "observation",
     "score_agent",
+    "serve_app",
     "tool",
     "tool_from_cls",
     "tool_from_function",

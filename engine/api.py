@@ -1,43 +1,118 @@
-"""The main job, as one function. `toolgrove infer` and `jobs/infer.py` call it too."""
+"""Each job as one function, which its command and its file in `jobs/` call too.
+
+A job's keywords are its command's flags, and override the YAML file `config`. Bad input raises `InputError` before
+any model call. Work that fails, such as a query, does not raise: the result's `ok` tells. The same call resumes.
+"""
 
 import os
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from engine.core.loops import run_to_end
-from engine.core.task import Task
-from engine.runs.completion import complete
-from engine.runs.episode import run_here
-from engine.runs.prepare import Job, prepare
-from engine.runs.records import Record
-from engine.runs.settings import Settings, load_settings
-from engine.runs.summary import Run
+from engine.core.errors import InputError
+from engine.core.options import Place, RaySettings
+from engine.data.generation import Generated, run_generation
+from engine.data.settings import GenerationSettings
+from engine.evaluation.job import report
+from engine.evaluation.judges import plan_judge
+from engine.evaluation.results import Results
+from engine.evaluation.settings import EvaluationSettings
+from engine.execution import Executor
+from engine.inference.job import Queries, run_job
+from engine.inference.plan import Settings
+from engine.inference.reading import Run
+from engine.training.reports import LogPoint, Trained
+from engine.training.settings import TrainSettings
+from engine.tuning.sweep import load_sweep
+from engine.tuning.trials import TUNE_REPORT, SweepFolder, Tuned, read_splits
 
 
-def infer(
-    queries: Iterable[str | dict[str, Any]] | None = None,
-    *,
-    config: Settings | str | os.PathLike[str] | None = None,
-    **settings: Any,
-) -> Run:
+def executor_for(settings: RaySettings) -> Executor:
+    if settings.local:
+        return Executor()
+    from engine.cluster.executor import RayExecutor
+
+    return RayExecutor()
+
+
+def infer(queries: Queries | None = None, *, config: Settings | Place | None = None, **settings: Any) -> Run:
     """Search for an answer to each query, and store the trees in `output_answer_file`.
 
-    `queries` are texts or entries of a query file; without them `input_query_file` is read. The keywords
-    are the fields of `Settings`, and they override `config`, a `Settings` or a YAML file. Bad input raises
-    `InputError` before any model call. A query that fails does not raise: see `Run.ok`.
+    `queries` are texts or entries of a query file, and without them `input_query_file` is read. The keywords are the
+    fields of `Settings`, and `config` may be a `Settings` too.
     """
-    started = time.monotonic()
-    if isinstance(config, Settings):
-        settings, config = {name: getattr(config, name) for name in config.model_fields_set} | settings, None
-    with prepare(load_settings(settings, config), [queries] if isinstance(queries, str | dict) else queries) as job:
-        return complete(job, _run, started=started)
+    loaded = (
+        Settings.load(config.given() | settings) if isinstance(config, Settings) else Settings.load(settings, config)
+    )
+    return run_job(loaded, executor_for(loaded), [queries] if isinstance(queries, str | dict) else queries)
 
 
-def _run(job: Job, tasks: Sequence[Task], report: Callable[[Record], None]) -> None:
-    if job.plan.settings.local:
-        run_to_end(run_here(job.plan, job.store, tasks, report, job.corpus))
-    else:
-        from engine.distributed.job import run_on_ray
+def evaluate(runs: Place | Iterable[Place], *, config: Place | None = None, **settings: Any) -> Results:
+    """Score runs, each a path or `NAME=PATH`, and write the verdicts, the tables and the report to `output`."""
+    loaded = EvaluationSettings.load(settings, config)
+    return report([runs] if isinstance(runs, str | os.PathLike) else list(runs), loaded, executor_for(loaded))
 
-        run_on_ray(job, tasks, report)
+
+def generate(*, config: Place | None = None, **settings: Any) -> Generated:
+    """Have a model write queries for sampled APIs, and store them as query files in `output_dir`."""
+    loaded = GenerationSettings.load(settings, config)
+    return run_generation(loaded, executor_for(loaded))
+
+
+def train(
+    *, config: Place | None = None, on_progress: Callable[[LogPoint], None] | None = None, **settings: Any
+) -> Trained:
+    """Fine-tune `model_name_or_path` on `data_path`, and export the model to `output_dir`.
+
+    `on_progress` gets each point of the log. A loss that is not finite raises `ToolgroveError`.
+    """
+    loaded = TrainSettings.load(settings, config)
+    from engine.training.job import run_training
+
+    def on_ray(plan: Any) -> Any:
+        from engine.cluster.training import training_group
+
+        return training_group(plan)
+
+    return run_training(loaded, on_ray, on_progress)
+
+
+def tune(
+    sweep: Place,
+    *,
+    output_dir: Place,
+    overwrite: bool = False,
+    forget_calls: bool = False,
+    ray_address: str | None = None,
+) -> Tuned:
+    """Run the sweep in a YAML file, and write the winner's settings and the reports to `output_dir`."""
+    loaded, folder = load_sweep(sweep), SweepFolder(os.fspath(output_dir))
+    if folder.implies_finish() and not overwrite:
+        loaded = loaded.model_copy(update={"infer": {"protocol": "finish"} | loaded.infer})
+    judging = loaded.judge_settings(folder.place(TUNE_REPORT))
+    judge = plan_judge(judging)
+    job, order = read_splits(loaded, judged=judge is not None)
+    identity = loaded.identity() | {"defaults": job.identity, "queries": len(order), "judge": judge and judge.identity}
+    identity["rounds"] = loaded.evaluate.get("evaluate_times", 1)
+    if judge and judge.endpoint and "endpoint" not in judging.unchanged:
+        identity["judge_endpoint"] = judge.endpoint
+    with folder.claimed():
+        folder.open(identity, overwrite=overwrite, forget_calls=forget_calls, unchanged=job.plan.settings.unchanged)
+        from engine.cluster.tuning import sweep_on_ray
+
+        return sweep_on_ray(loaded, folder, job, order, judge, ray_address or job.plan.settings.ray_address)
+
+
+def serve_app(arguments: dict[str, Any]) -> Any:
+    """The application for `serve deploy`. Its `args` are the flags of `toolgrove serve`, less the address."""
+    from engine.cluster.services import compose
+    from engine.web.agent import plan_service
+    from engine.web.options import ServeOptions
+
+    if chosen := {"host", "port"} & arguments.keys():
+        raise InputError(f"{min(chosen)} belongs under http_options, not args")
+    given = dict(arguments)
+    options = ServeOptions.load({name: given.pop(name, None) for name in ServeOptions.model_fields})
+    config = given.pop("config", None)
+    planned, corpus = plan_service(Settings.load(given, config), options)
+    # By value: this process ends, and what it put in the object store would go with it.
+    return compose(planned, corpus.index() if corpus else None)

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from engine import InputError, Run, ToolgroveError, infer, train
+from engine.data.preprocess import preprocess
 from engine.evaluation.stats import difference
-from engine.models.export import PACK
-from engine.training.data.preprocess import preprocess
+from engine.models.checkpoint import PACK
 
 RECIPES = Path(__file__).parent / "recipes"
 

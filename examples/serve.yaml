@@ -8,7 +8,7 @@ http_options:
 applications:
   - name: toolgrove
     route_prefix: /
-    import_path: engine.distributed.application:build
+    import_path: engine:serve_app
     # The flags of `toolgrove serve`. Paths are read on the cluster.
     args:
       model_path: ibm-granite/granite-4.0-350m

@@ -68,6 +68,6 @@ def s3(monkeypatch, tmp_path):
     for name, value in {"ENDPOINT_URL": store.url, "ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": "store-secret"}.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr("engine.core.mirror.cache_folder", lambda name: tmp_path / "cache" / name)
+    monkeypatch.setattr("engine.models.checkpoint.cache_folder", lambda name: tmp_path / "cache" / name)
     yield store
     store.close()

@@ -11,16 +11,15 @@ from time import perf_counter
 import psutil
 
 from benchmarks.workload import Step, Workload
-from engine.core.messages import Message
-from engine.core.model import Model, Request
-from engine.distributed.cluster import ray_session
-from engine.distributed.serving import ServedModel, deployed
-from engine.runs.assembly import build_model
-from engine.runs.plan import Plan, model_fields, plan_tools
-from engine.runs.settings import Settings
+from engine.cluster.deployments import deployed_model
+from engine.cluster.session import ray_session
+from engine.core.model import Message, Model, Request
+from engine.inference.plan import Settings
+from engine.models.loading import build_model
+from engine.models.plan import ModelPlan, plan_model
 
 
-def replaying_model(plan: Plan, replies: dict[tuple[str, int], list[int]], threads: int) -> Model:
+def replaying_model(plan: ModelPlan, replies: dict[tuple[str, int], list[int]], threads: int) -> Model:
     from engine.models.local.runtime import LocalRuntime
 
     prepare = LocalRuntime._prepare
@@ -28,8 +27,8 @@ def replaying_model(plan: Plan, replies: dict[tuple[str, int], list[int]], threa
     def prepare_replay(runtime, request):
         generation = prepare(runtime, request)
         if request.session:
-            recorded, sample = iter(replies[request.session, request.seed]), generation._sample
-            generation._sample = lambda logits: (sample(logits), next(recorded))[1]
+            recorded, sample = iter(replies[request.session, request.seed]), generation._sampler.choose
+            generation._sampler.choose = lambda *given: (sample(*given), next(recorded))[1]
             generation._stop = ()
         return generation
 
@@ -58,11 +57,11 @@ def run(workload: Workload, dtype: str, speculate: str = "") -> dict:
         grammar=False,
         speculate=bool(speculate),
     )
-    plan = replace(plan_tools(settings), pack=workload.pack, **model_fields(settings))
+    plan = plan_model(settings, workload.pack)
     replies = {(step.request.session, step.request.seed): step.reply for step in workload.steps()}
     served = replace(plan, factory=partial(replaying_model, plan, replies, psutil.cpu_count(logical=False)))
-    with ray_session("local"), deployed(served, "bench", replicas=1, gpu=False, in_flight=16, clean_up=False) as handle:
-        ready, finished, usages = asyncio.run(timed(ServedModel(handle), workload))
+    with ray_session("local"), deployed_model(served, "bench", 1, 16, clean_up=False) as model:
+        ready, finished, usages = asyncio.run(timed(model, workload))
     if [usage.prompt for usage in usages] != [len(step.prompt) for step in workload.steps()]:
         raise SystemExit("the deployment saw other prompts than the other contenders")
     return {

@@ -1,23 +1,39 @@
 """Make commands, and their flags from the fields of settings."""
 
 import argparse
-import typing
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, cast, get_args, get_origin
 
-from pydantic.fields import FieldInfo
+from engine.core.errors import InputError
+from engine.core.options import GROUPS, Options, Part
 
-from engine.runs.options import GROUPS
-from engine.runs.settings import Settings, environment_names
+Arguments = argparse.Namespace
 
 
 def add_command(
-    commands: Any, name: str, about: str, run: Callable[[argparse.Namespace], int], usage: str | None = "[FLAG ...]"
+    commands: Any,
+    name: str,
+    about: str,
+    run: Callable[[Arguments], int],
+    kind: type[Options] | None = None,
+    names: Iterable[str] | None = None,
+    *,
+    usage: str = "",
+    json: bool = True,
+    config: bool = True,
+    **style: Any,
 ) -> argparse.ArgumentParser:
-    """Without a `usage`, the help starts with every flag."""
+    """A command with the settings of `kind`, or those of them in `names`. `usage` shows what precedes the flags."""
     description = f"{about[0].upper()}{about[1:]}."
-    parser = commands.add_parser(name, help=about, description=description, usage=usage and f"%(prog)s {usage}")
-    parser.set_defaults(run=run)
+    parser = commands.add_parser(name, help=about, description=description, usage=f"%(prog)s {usage}[FLAG ...]")
+    parser.set_defaults(run=run, config=None)
+    if json:
+        parser.add_argument("--json", action="store_true", help="print the result as JSON on stdout")
+    if kind and config:
+        parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags override it")
+    if kind:
+        add_options(parser, kind, names, **style)
     return parser
 
 
@@ -30,58 +46,61 @@ def add_flag(parser: Any, name: str, help: str, *, aliases: Sequence[str] = (), 
         parser.add_argument(*dashed, help=argparse.SUPPRESS, **options)
 
 
-def add_field(parser: Any, name: str, field: FieldInfo, default: Any = None) -> None:
-    """A switch, a list or one value, by the field's default. `default` is shown in its place."""
-    help = str(field.description)
-    if field.default is True:
-        add_flag(parser, f"no_{name}", f"do not {help}", dest=name, action="store_const", const=False)
-    elif field.default is False:
-        add_flag(parser, name, help, action="store_const", const=True)
-    else:
-        many = {"action": "extend", "nargs": "+"} if isinstance(field.default, list) else {}
-        help = with_default(help, field.default if default is None else default)
-        add_flag(parser, name, help, metavar=metavar(field.annotation), **many)
+def add_options(
+    parser: argparse.ArgumentParser,
+    kind: type[Options],
+    names: Iterable[str] | None = None,
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    valued_switches: bool = False,
+    repeated: Container[str] = (),
+) -> None:
+    """One flag for each setting, in its group. `defaults` are shown in place of the fields' own.
 
-
-def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = Settings.model_fields) -> None:
-    """`--config`, and these settings of a run, in their groups."""
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags override it")
-    groups: dict[str, Any] = {}
-    for name in sorted(names, key=lambda name: GROUPS.index(Settings.note(name, "group"))):
-        field = Settings.model_fields[name]
-        title = Settings.note(name, "group")
-        group = groups[title] = groups.get(title) or parser.add_argument_group(title)
-        variables = environment_names(name)
-        help = with_default(str(field.description), f"${variables[0]}" if variables else field.default)
-        if bool in (typing.get_args(field.annotation) or (field.annotation,)):
-            add_flag(group, name, help, action="store_const", const=True)
-            negation = argparse.SUPPRESS if field.default is False else f"the opposite of --{name}"
-            add_flag(group, f"no_{name}", negation, dest=name, action="store_const", const=False)
-        elif typing.get_origin(field.annotation) is list:
-            add_flag(group, name, help, action="extend", nargs="+", metavar="RULE" if "=" in help else "SOURCE")
+    With `valued_switches` a switch may be followed by True or False, as Hugging Face's may. A list that is `repeated`
+    takes one value each time, since positional arguments may follow it.
+    """
+    chosen, groups = set(kind.model_fields if names is None else names), {"": cast(Any, parser)}
+    titles = {name: kind.note(name, "group") for name in kind.model_fields if name in chosen}
+    for name in sorted(titles, key=lambda name: (*GROUPS, titles[name]).index(titles[name])):
+        field, title, variables = kind.model_fields[name], titles[name], kind.note(name, "env")
+        groups[title] = groups.get(title) or parser.add_argument_group(title)
+        default = f"${variables[0]}" if variables else (defaults or {}).get(name, field.default)
+        help = str(field.description)
+        if default not in (None, []) and not (isinstance(default, bool) or field.is_required()):
+            help += f" (default: {' '.join(default) if isinstance(default, list) else default})"
+        add = partial(add_flag, groups[title], name, help, aliases=kind.note(name, "aliases"))
+        if get_origin(field.annotation) is list:
+            add(metavar="VALUE", **({"action": "append"} if name in repeated else {"action": "extend", "nargs": "+"}))
+        elif bool not in (get_args(field.annotation) or (field.annotation,)):
+            add(metavar=_metavar(field.annotation))
+        elif valued_switches:
+            add(nargs="?", const=True, metavar="BOOL")
         else:
-            add_flag(group, name, help, metavar=metavar(field.annotation))
+            add(action="store_const", const=True)
+            negation = argparse.SUPPRESS if field.default is False else f"the opposite of --{name}"
+            add_flag(groups[title], f"no_{name}", negation, dest=name, action="store_const", const=False)
 
 
-def with_default(help: str, default: Any) -> str:
-    if default in (None, []) or isinstance(default, bool):
-        return help
-    return f"{help} (default: {' '.join(default) if isinstance(default, list) else default})"
-
-
-def metavar(annotation: Any) -> str:
+def _metavar(annotation: Any) -> str:
     def choices(kind: Any) -> list[str]:
-        if typing.get_origin(kind) is typing.Literal:
-            return list(typing.get_args(kind))
-        return [choice for inner in typing.get_args(kind) for choice in choices(inner)]
+        if get_origin(kind) is Literal:
+            return list(get_args(kind))
+        return [choice for inner in get_args(kind) for choice in choices(inner)]
 
-    kinds = typing.get_args(annotation) or (annotation,)
+    kinds = get_args(annotation) or (annotation,)
     return "|".join(choices(annotation)) or ("N" if int in kinds or float in kinds else "TEXT")
 
 
-def given_values(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+def flag_values(arguments: Arguments, kind: type[Options]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in kind.model_fields and value is not None}
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given_values(arguments, Settings.model_fields)
+def settings_from(arguments: Arguments, kind: type[Part]) -> Part:
+    return kind.load(flag_values(arguments, kind), arguments.config)
+
+
+def require_flags(arguments: Arguments, *names: str) -> None:
+    """argparse cannot require one of a flag's two spellings."""
+    if lacking := [f"--{name}" for name in names if not getattr(arguments, name)]:
+        raise InputError(f"{' and '.join(lacking)} {'is' if len(lacking) == 1 else 'are'} needed")

@@ -1,73 +1,56 @@
 """`toolgrove format`: make a prompt pack, print a prompt, or parse a reply."""
 
-import argparse
 import json
 import sys
-import typing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import yaml
 
-from engine.cli.flags import add_flag, add_settings, given_settings
+from engine.cli.flags import Arguments, add_command, add_flag, flag_values
+from engine.core.calls import without_finish
 from engine.core.errors import InputError
 from engine.core.files import write_file
-from engine.core.finish import without_finish
 from engine.core.literals import encodable
 from engine.core.model import Request
 from engine.core.terminal import note
 from engine.core.tools import FINISH
-from engine.formats.base import Format
-from engine.formats.reasoning import read_reply
+from engine.formats.base import Format, read_reply
+from engine.inference.plan import Plan, Settings, plan_run
+from engine.inference.tasks import resolve_tasks
+from engine.models.plan import FORMATS, plan_prompts
+from engine.models.settings import ModelSettings, PromptSettings
 from engine.models.text import Prompter
-from engine.runs.assembly import build_format, build_tokenizer, settle
-from engine.runs.plan import Plan, plan_tools
-from engine.runs.settings import FormatName, load_settings
-from engine.runs.tasks import resolve_tasks
-from engine.toolbench.histories import read_steps
+from engine.toolbench.importer import read_steps
 from engine.toolbench.queries import read_queries
 from engine.toolbench.wording import import_wording
 
 MAX_REPLY_BYTES = 16 << 20
-_NAMES = typing.get_args(FormatName)
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("format", help="import a prompt pack, print a prompt, or parse a reply")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-
-    importer = actions.add_parser("import", help="make a prompt pack from your ToolBench data")
+    add = partial(add_command, parser.add_subparsers(required=True, metavar="ACTION"), json=False)
+    importer = add("import", "make a prompt pack from your ToolBench data", _import, usage="FILE ")
     importer.add_argument("file", help="a ToolLLaMA training file, or an answer file")
     importer.add_argument("--output", "-o", metavar="FILE", help="where to write the pack (default: stdout)")
-    importer.set_defaults(run=_import)
 
-    render = actions.add_parser("render", help="print the exact prompt for a query or a step of an answer")
-    render.add_argument("name", nargs="?", choices=_NAMES, help="the same as --format")
+    names = (*PromptSettings.model_fields, "input_query_file", "compat", "tools", "tool_root_dir")
+    about = "print the exact prompt for a query or a step of an answer"
+    render = add("render", about, _render, Settings, names, usage="[FORMAT] ")
+    render.add_argument("name", nargs="?", metavar="FORMAT", help="the same as --format")
     add_flag(render, "query_id", "which query of --input_query_file (default: the first)")
     add_flag(render, "answer_file", "render a step of this answer instead", metavar="FILE")
     render.add_argument("--step", type=int, default=1, metavar="N", help="which step, from 1")
     add_flag(render, "with_reply", "add the step's reply, as in training", action="store_true")
-    names = (
-        "input_query_file",
-        "format",
-        "protocol",
-        "prompt_pack",
-        "model_path",
-        "today",
-        "compat",
-        "tools",
-        "tool_root_dir",
-    )
-    add_settings(render, names)
-    render.set_defaults(run=_render)
 
-    parse = actions.add_parser("parse", help="read a reply on stdin, and print its calls as JSON")
-    parse.add_argument("name", choices=_NAMES)
-    add_settings(parse, ("model_path",))
-    parse.set_defaults(run=_parse)
+    about = "read a reply on stdin, and print its calls as JSON"
+    parse = add("parse", about, _parse, Settings, ["model_path"], usage="FORMAT ")
+    parse.add_argument("name", metavar="FORMAT", help=f"{', '.join(FORMATS)} or file.py:name")
 
 
-def _import(arguments: argparse.Namespace) -> int:
+def _import(arguments: Arguments) -> int:
     fields = import_wording(arguments.file)
     text = yaml.safe_dump(fields, sort_keys=False, width=110)
     if absent := [name for name in ("toolllama_note", "retry", "retry_observation") if name not in fields]:
@@ -79,28 +62,27 @@ def _import(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _load(arguments: argparse.Namespace) -> tuple[Plan, Format, list[str]]:
-    settings = load_settings(given_settings(arguments), arguments.config)
-    plan = settle(replace(plan_tools(settings), format=arguments.name or settings.format))
-    tokenizer = build_tokenizer(settings.model_path) if settings.model_path else None
-    return plan, build_format(plan, tokenizer), tokenizer.special_tokens if tokenizer else []
+def _load(arguments: Arguments, **changes: Any) -> tuple[Plan, Format, list[str]]:
+    settings = Settings.load(
+        flag_values(arguments, Settings) | ({"format": arguments.name} if arguments.name else {}), arguments.config
+    )
+    plan = plan_run(settings).with_model(plan_prompts)
+    tokenizer, model = plan.model.tokenizer(), replace(plan.model, settings=settings.part(ModelSettings, **changes))
+    return plan, model.build_format(tokenizer), tokenizer.special_tokens if tokenizer else []
 
 
-def _render(arguments: argparse.Namespace) -> int:
-    plan, format, special_tokens = _load(arguments)
+def _render(arguments: Arguments) -> int:
+    # Training text has the space that ToolBench's inference leaves out.
+    plan, format, special_tokens = _load(arguments, **({"compat": None} if arguments.with_reply else {}))
     reply = ""
     if arguments.answer_file:
         steps = read_steps(arguments.answer_file, compat=plan.compat)
         if not 1 <= arguments.step <= len(steps):
             raise InputError(f"{arguments.answer_file}: there is no step {arguments.step}; it has {len(steps)}")
-        step = steps[arguments.step - 1]
-        request = step.request
+        request, message = steps[arguments.step - 1]
         if arguments.with_reply:
-            # Training text has the space that ToolBench's inference leaves out.
-            plan = replace(plan, settings=plan.settings.model_copy(update={"compat": None}))
-            format = build_format(plan, None) if plan.format == "toolllama" else format
             finishes = any(tool.name == FINISH for tool in request.tools)
-            reply = format.supervise(step.reply if finishes else without_finish(step.reply), request.messages[-1])
+            reply = format.supervise(message if finishes else without_finish(message), request.messages[-1])
     elif arguments.with_reply or arguments.step != 1:
         raise InputError("--step and --with_reply need --answer_file")
     else:
@@ -122,7 +104,7 @@ def _first_request(plan: Plan, query_id: str | None) -> Request:
     return Request(plan.pack.opening(task.query, task.overview), tools)
 
 
-def _parse(arguments: argparse.Namespace) -> int:
+def _parse(arguments: Arguments) -> int:
     _, format, _ = _load(arguments)
     data = sys.stdin.buffer.read(MAX_REPLY_BYTES + 1)
     if len(data) > MAX_REPLY_BYTES:

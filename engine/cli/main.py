@@ -6,27 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from engine.cli import (
-    demo,
-    doctor,
-    evaluate,
-    format,
-    generate,
-    infer,
-    preprocess,
-    retriever,
-    serve,
-    tools,
-    train,
-    tune,
-    view,
-)
+from engine.cli import data, doctor, evaluate, format, infer, retriever, serve, tools, train
 from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.terminal import note
 from engine.core.version import __version__
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-COMMANDS = (infer, demo, format, tools, retriever, evaluate, generate, preprocess, train, tune, serve, view, doctor)
+COMMANDS = (infer, format, tools, retriever, evaluate, data, train, serve, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

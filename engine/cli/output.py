@@ -11,9 +11,13 @@ from rich.text import Text
 from rich.tree import Tree
 
 from engine.core.terminal import note, printable
-from engine.runs.summary import Run
+from engine.core.tools import FINISH
+from engine.core.trajectory import Trajectory
+from engine.inference.reading import Run
 
 _MAX_LABEL = 160
+_FAULTS = ["invented_calls", "invalid_calls", "cut_replies", "tool_errors", "trimmed_prompts", "overflows"]
+_FAULTS += ["repaired_replies", "loops"]
 _TRUNCATED = (
     "The server truncated {} prompts: its token count stopped growing while the conversation grew. "
     "These answers may be wrong: raise its context"
@@ -53,20 +57,11 @@ def print_summary(run: Run, *, as_json: bool) -> None:
     outcomes = [f"{s[name]} {name}" for name in ("answered", "unanswered", "failed", "missing") if s[name]]
     outcomes += [solved_share(s)] if s["checked"] else []
     outcomes += [f"{s['resumed']} from an earlier run"] if s["resumed"] else []
-    faults: tuple[str, ...] = (
-        "invented_calls",
-        "invalid_calls",
-        "cut_replies",
-        "tool_errors",
-        "trimmed_prompts",
-        "overflows",
-    )
-    faults += ("repaired_replies", "loops")
-    noted = [f"{s['malformed']} malformed", *(f"{s[n]} {n.replace('_', ' ')}" for n in faults if s[n])]
+    noted = [f"{s['malformed']} malformed", *(f"{s[n]} {n.replace('_', ' ')}" for n in _FAULTS if s[n])]
     noted += [f"{s['irreversible_calls']} irreversible"] if s["irreversible_calls"] else []
     noted += [f"{s['simulated_replies']} simulated replies"] if s["simulated_replies"] else []
     scores = [
-        f"{name.replace('_', ' ')} " + format(mean, ".2f" if name == "step_ratio" else ".0%")
+        f"{name.replace('_', ' ')} " + format(mean, ".2f" if name in ("step_ratio", "value") else ".0%")
         for name, mean in (s["scores"] or {}).items()
         if mean is not None
     ]
@@ -92,28 +87,16 @@ def print_summary(run: Run, *, as_json: bool) -> None:
         print(json.dumps(s))
 
 
-def answer_tree(answer: dict[str, Any]) -> Tree:
-    """An answer file's tree, or its attempts, with one branch for each call."""
-    tree = Tree(label(answer["answer_generation"]["query"], "bold"))
-    for attempt in answer.get("trys", ()):
-        children: list[dict[str, Any]] = []
-        for node in reversed(attempt["chain"]):
-            children = [{**node, "children": children}]
-        _add_nodes(tree, children)
-    if "tree" in answer:
-        _add_nodes(tree, answer["tree"]["tree"]["children"])
-    return tree
-
-
-def _add_nodes(parent: Tree, nodes: list[dict[str, Any]]) -> None:
-    for node in nodes:
-        if node["node_type"] == "Thought":
-            text = label(node["description"], "italic")
-        else:
-            name, node = node["description"], node["children"][0]
-            text = label(f"{name} {node['description']}", "red" if node["pruned"] else "cyan")
-            if name != "Finish":
-                text += Text("\n") + label(
-                    f"→ {'(simulated) ' * node.get('simulated', False)}{node['observation']}", "dim"
-                )
-        _add_nodes(parent.add(text), node["children"])
+def answer_tree(trajectory: Trajectory) -> Tree:
+    """A search's tree, with one branch for each thought and each call."""
+    branches: dict[int | None, Tree] = {None: Tree(label(trajectory.query, "bold"))}
+    for row in trajectory.rows(None):
+        branch = branches[row.parent]
+        if row.thought is not None:
+            branch = branch.add(label(row.thought, "italic"))
+        if row.name is not None:
+            text = label(f"{row.name} {row.arguments}", "red" if row.pruned else "cyan")
+            seen = Text("\n") + label(f"→ {'(simulated) ' * row.simulated}{row.observation}", "dim")
+            branch = branch.add(text if row.name == FINISH else text + seen)
+        branches[row.id] = branch
+    return branches[None]

@@ -1,43 +1,90 @@
-"""`toolgrove serve`: the agent, the model and the retriever over HTTP, with a page."""
+"""`toolgrove serve` and `toolgrove view`, and how every command that serves HTTP announces itself and ends."""
 
-import argparse
-from contextlib import suppress
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from engine.cli.flags import add_command, add_field, add_settings, given_settings
-from engine.cli.listening import serve_here, wait_at
+from engine.cli.flags import Arguments, add_command, add_options, flag_values, settings_from
 from engine.cli.output import setup_line
-from engine.runs.settings import Settings, load_settings
-from engine.web.options import BATCH_SETTINGS, Address, ServeOptions
+from engine.core.terminal import note
+from engine.inference.plan import Settings
+from engine.web.options import BATCH_SETTINGS, Address, ServeOptions, listen, origin
 
 
 def register(commands: Any) -> None:
     about = "serve the agent, the model and the retriever over HTTP, with a page that shows the search"
-    parser = add_command(commands, "serve", about, run)
-    add_options(parser.add_argument_group("service"), ServeOptions)
-    add_settings(parser, [name for name in Settings.model_fields if name not in BATCH_SETTINGS])
+    parser = add_command(
+        commands, "serve", about, _serve, Settings, Settings.model_fields.keys() - BATCH_SETTINGS, json=False
+    )
+    add_options(parser, ServeOptions)
+    about = "look through the trees of a finished run in a browser, or of two side by side"
+    parser = add_command(commands, "view", about, _view, usage="RUN [OTHER] ", json=False)
+    parser.add_argument("first", metavar="RUN", help="a run, a folder of answer files or of such folders, or one file")
+    parser.add_argument("second", nargs="?", metavar="OTHER", help="a run to show beside it")
+    parser.add_argument("--method", help="which answers to take from a folder that holds those of several methods")
+    add_address(parser, 5001)
 
 
-def add_options(parser: Any, options: type[Address]) -> None:
-    for name, field in options.model_fields.items():
-        add_field(parser, name, field)
+def add_address(parser: Any, port: int) -> None:
+    """Each command has a port of its own, so that they can run side by side."""
+    add_options(parser, Address, defaults={"port": port})
+    parser.set_defaults(port=port)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    options = ServeOptions.load(vars(arguments))
-    settings = load_settings(given_settings(arguments), arguments.config)
-    from engine.web.plan import plan_service
+def address_from(arguments: Arguments) -> Address:
+    return Address.load(flag_values(arguments, Address))
 
+
+def _serve(arguments: Arguments) -> int:
+    from engine.web.agent import plan_service
+
+    options, settings = ServeOptions.load(flag_values(arguments, ServeOptions)), settings_from(arguments, Settings)
     planned, corpus = plan_service(settings, options)
-    about = setup_line(planned.plan.format, planned.plan.pack.protocol)
-    with suppress(KeyboardInterrupt):
-        if settings.local:
-            from engine.web.app import local_app
+    about = setup_line(planned.plan.model.format, planned.plan.pack.protocol)
+    if settings.local:
+        from engine.web.app import local_app
 
-            serve_here(options.host, options.port, lambda: local_app(planned, corpus), about=about)
-        else:
-            from engine.distributed.application import served
+        return serve_here(options, lambda: local_app(planned, corpus), about=about)
+    from engine.cluster.services import served_agent
 
-            with served(planned, corpus) as url:
-                wait_at(url, about)
+    return serve_on_ray(served_agent(planned, corpus), about)
+
+
+def _view(arguments: Arguments) -> int:
+    from engine.web.viewer import Finished, build_viewer
+
+    address = address_from(arguments)
+    finished = Finished([run for run in (arguments.first, arguments.second) if run is not None], arguments.method)
+    return serve_here(address, lambda: build_viewer(finished, address))
+
+
+def serve_here(address: Address, build: Callable[[], Any], route: str = "/", about: str = "") -> int:
+    """`build` gives the ASGI app. The port is taken first, so that a busy one is known before a model loads."""
+    import uvicorn
+
+    with suppress(KeyboardInterrupt), listen(address.host, address.port) as listener:
+        server = uvicorn.Server(uvicorn.Config(build(), log_level="warning", timeout_graceful_shutdown=2))
+        _announce(origin(address.host, listener.getsockname()[1]) + route, about)
+        server.run([listener])
     return 0
+
+
+def serve_on_ray(service: AbstractContextManager[str], about: str = "") -> int:
+    with suppress(KeyboardInterrupt), service as url:
+        wait_at(url, about)
+    return 0
+
+
+def wait_at(url: str, about: str = "") -> None:
+    """Stay, while Ray serves, until told to stop."""
+    _announce(url, about)
+    while True:
+        time.sleep(3600)
+
+
+def _announce(url: str, about: str) -> None:
+    """From here on, being told to stop is the normal way to end."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    note(f"Serving {url}", *filter(None, [about]))

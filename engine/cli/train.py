@@ -1,43 +1,35 @@
-"""`toolgrove train`: fine-tune a model."""
+"""`toolgrove train` fine-tunes a model, and `toolgrove tune` sweeps settings and tests the best."""
 
-import argparse
 import json
 import sys
-import typing
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from typing import Any
 
-from engine.cli.flags import add_command, add_flag, given_values, metavar, with_default
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from engine.api import train, tune
+from engine.cli.flags import Arguments, add_command, add_flag, flag_values, require_flags
 from engine.core.terminal import note
-from engine.distributed.training import train
-from engine.training.settings import ALIASES, TrainSettings
+from engine.inference.plan import Settings
+from engine.training.settings import TrainSettings
+from engine.tuning.trials import Tuned
 
 
 def register(commands: Any) -> None:
     about = "fine-tune a model on rows (SFT) or preference pairs (DPO), and export it for infer"
-    parser = add_command(commands, "train", about, run)
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON on stdout")
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, such as a recipe; flags override it")
-    groups: dict[str, Any] = {}
-    for name, field in TrainSettings.model_fields.items():
-        title = TrainSettings.note(name, "group")
-        group = groups[title] = groups.get(title) or parser.add_argument_group(title)
-        aliases = [alias for alias, meant in ALIASES.items() if meant == name]
-        help = with_default(str(field.description), field.default)
-        add_flag(group, name, help, aliases=aliases, **_shape(field.annotation))
+    add_command(commands, "train", about, _train, TrainSettings, valued_switches=True)
+    about = "sweep search, retrieval or training settings on one split, and test the best on another"
+    names, usage = ("overwrite", "forget_calls", "ray_address"), "FILE --output_dir FOLDER "
+    parser = add_command(commands, "tune", about, _tune, Settings, names, usage=usage, config=False)
+    parser.add_argument("sweep", metavar="FILE", help="the sweep, as YAML")
+    add_flag(parser, "output_dir", "a path or a URI; the same one resumes", metavar="FOLDER")
 
 
-def _shape(annotation: Any) -> dict[str, Any]:
-    """As with Hugging Face's flags, a switch may stand alone or be followed by True or False."""
-    if annotation is bool:
-        return {"nargs": "?", "const": True, "metavar": "BOOL"}
-    if typing.get_origin(annotation) is list:
-        return {"nargs": "+", "metavar": "NAME"}
-    return {"metavar": metavar(annotation)}
-
-
-def run(arguments: argparse.Namespace) -> int:
-    given = given_values(arguments, TrainSettings.model_fields)
+def _train(arguments: Arguments) -> int:
+    given = flag_values(arguments, TrainSettings)
     with redirect_stdout(sys.stderr):
         summary = train(config=arguments.config, **given).summary
     validation = "" if summary["eval_loss"] is None else f", validation loss {summary['eval_loss']:.4f}"
@@ -46,3 +38,31 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(summary))
     return 0
+
+
+def _tune(arguments: Arguments) -> int:
+    require_flags(arguments, "output_dir")
+    with redirect_stdout(sys.stderr):
+        tuned = tune(arguments.sweep, output_dir=arguments.output_dir, **flag_values(arguments, Settings))
+        _print(tuned)
+    if arguments.json:
+        print(json.dumps(tuned.summary))
+    return 0 if tuned.ok else 1
+
+
+def _print(tuned: Tuned) -> None:
+    table = Table("Trial", "Status", "Queries", "Pass rate", "Win rate", "Tokens")
+    for trial in tuned.trials:
+        last = trial.measures[-1] if trial.measures else None
+        cells = (
+            "{queries} {pass_rate:.1f} {win_rate:.1f} {tokens:,.0f}".format_map(asdict(last)).split() if last else []
+        )
+        table.add_row(Text(trial.label), "best" if trial == tuned.best else trial.status, *cells)
+    Console().print(table)
+    for row in tuned.test.rows:
+        if rate := row.overall.pass_rate:
+            span = f"{rate.value:.1f}% ({rate.low:.1f} to {rate.high:.1f})"
+            print(f"On the test split, {row.name}: {span}, {row.spend.tokens or 0:,.0f} tokens a query")
+    for gain in filter(None, (comparison.difference for comparison in tuned.test.comparisons)):
+        print(f"Gain: {gain.value:+.1f} points (paired 95% interval {gain.low:+.1f} to {gain.high:+.1f})")
+    note(f"Settings: {tuned.folder}/infer.yaml", f"Chart: {tuned.folder}/tune/report.html")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import ijson
 import yaml
 
 from engine.core.errors import InputError
@@ -16,9 +17,9 @@ from engine.core.folder import Folder, beside
 
 MAX_DATA_BYTES = 4 << 30
 MAX_YAML_BYTES = 1 << 20
-
 _GAP = re.compile(r"[\s\ufeff]*")
 _NOT_TEXT = re.compile(r"|~|null|true|false|[-+]?(0|[1-9]\d*)|[-+]?\d*\.\d*(e[-+]\d+)?", re.IGNORECASE)
+_BOM = b"\xef\xbb\xbf"
 
 
 @contextmanager
@@ -142,3 +143,24 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{path}: expected lines of `name: value`")
     return {str(key): item for key, item in (value or {}).items()}
+
+
+def stream_records(path: str) -> Iterator[Any]:
+    """The items of a JSON array or the lines of a JSON Lines file, with one of them in memory at a time."""
+    count = 0
+    try:
+        with open(path, "rb") as stream:
+            head = stream.read(4096)
+            start = len(head) - len(head.removeprefix(_BOM).lstrip())
+            if not head[start:] and len(head) < 4096:
+                return
+            stream.seek(start)
+            prefix = "item" if head[start:].startswith(b"[") else ""
+            for record in ijson.items(stream, prefix, multiple_values=True, use_float=True):
+                yield record
+                count += 1
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (ijson.JSONError, UnicodeDecodeError) as error:
+        cause = str(error).splitlines()[0][:120]
+        raise InputError(f"{path}: not valid JSON in UTF-8 after {count} entries: {cause}") from None

@@ -10,9 +10,7 @@ from typing import TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from engine.core.errors import InputError
-from engine.core.stores import Entry
-from engine.core.stores.disk import Disk, sync
-from engine.core.stores.objects import Objects
+from engine.core.stores import Disk, Entry, Objects, sync
 
 #: Emptied whenever a run starts.
 SCRATCH = ".partial"

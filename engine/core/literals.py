@@ -6,6 +6,8 @@ import re
 import warnings
 from typing import Any
 
+Json = dict[str, Any]
+
 MAX_NESTING = 64
 
 _PIECE = re.compile(r"""[\[\]{}]|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|["']""", re.DOTALL)

@@ -1,13 +1,60 @@
-"""The `Model` protocol: a request goes in, a completion comes out, and no conversation state is kept."""
+"""Conversations in no particular model's dialect, and the `Model` protocol that continues them."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from engine.core.messages import Message
+from engine.core.literals import read_literal
 from engine.core.tools import ToolSpec
 
+Role = Literal["system", "user", "assistant", "tool"]
 #: A retry must be able to differ from the first attempt, also where a model's own choice is to be greedy.
 RETRY_TEMPERATURE = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A tool call. `arguments` is the text that the model wrote, so it may be broken.
+
+    `extra` is a JSON object of an endpoint's own fields, which go back to it unchanged.
+    """
+
+    name: str
+    arguments: str = "{}"
+    id: str = ""
+    extra: str = field(default="", repr=False)
+
+    def values(self) -> dict[str, Any]:
+        """The arguments as an object; blank text means none. Raises ValueError."""
+        value = read_literal(self.arguments.strip() or "{}")
+        if not isinstance(value, dict):
+            raise ValueError("expected a JSON object")
+        return value
+
+    def values_or_empty(self) -> dict[str, Any]:
+        """The arguments for a history that has to stay valid JSON, whatever the model wrote."""
+        try:
+            return self.values()
+        except ValueError:
+            return {}
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One turn. An assistant turn may hold `calls`; a tool turn names the call that it `answers`.
+
+    `reasoning` is what the model wrote for itself before it replied. `extra` is as in `Call`.
+    """
+
+    role: Role
+    content: str | None = None
+    calls: tuple[Call, ...] = ()
+    answers: Call | None = None
+    reasoning: str | None = field(default=None, repr=False)
+    extra: str = field(default="", repr=False)
+
+
+def assistant(content: str | None, *calls: Call) -> Message:
+    return Message("assistant", content, calls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +67,7 @@ class Request:
     Without a `temperature` the model decodes in its own way, but it has to sample for a `retry`. `calls` says
     whether the reply may do without a call, must hold one, or is to be calls and nothing else. `reasoning` switches
     that on or off, and None leaves it to the model. `reasoning_tokens` is its budget, on top of `max_tokens`;
-    with None the two share `max_tokens`.
+    with None the two share `max_tokens`. `logprobs` asks for the completion's `tokens`.
     """
 
     messages: tuple[Message, ...]
@@ -36,6 +83,7 @@ class Request:
     calls: Literal["optional", "required", "only"] = field(default="optional", repr=False)
     reasoning: bool | None = field(default=None, repr=False)
     reasoning_tokens: int | None = field(default=None, repr=False)
+    logprobs: bool = field(default=False, repr=False)
 
     def turns(self) -> list[Message]:
         """The messages, with the examples placed after the system text."""
@@ -51,6 +99,19 @@ class Usage:
     prompt: int = 0
     completion: int = 0
     cached: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """The ids that a model read and wrote. Each id of the reply has its log-probability, or None if it was forced.
+
+    In a tree, `prompt` leaves out its first `shared` ids, which are those of the step before.
+    """
+
+    prompt: tuple[int, ...]
+    reply: tuple[int, ...]
+    logprobs: tuple[float | None, ...]
+    shared: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +132,7 @@ class Completion:
     truncated: bool = False
     repaired: bool = False
     runner: str | None = None
+    tokens: Tokens | None = None
 
 
 class Model(Protocol):

@@ -1,10 +1,11 @@
-"""What a tool looks like to a model, and what a call gives back."""
+"""Tools as a model sees them, what their calls give back, and the task that offers them."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Any, Protocol
 
@@ -15,9 +16,9 @@ GIVE_ANSWER = "give_answer"
 GIVE_UP = "give_up_and_restart"
 #: In a model's own protocol, this tool stands in for giving up through Finish.
 GIVE_UP_TOOL = "give_up"
-
 _ENVELOPE = re.compile(r'\{"error": (?P<fine>"", "response": )?')
 _STRING_START = re.compile(r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
+_REFUSALS = {"UNKNOWN_TOOL", "BAD_INPUT", "UNAUTHORIZED", "UNSUBSCRIBED", "TOO_MANY_REQUESTS", "RATE_LIMITED"}
 
 
 class Code(IntEnum):
@@ -47,9 +48,6 @@ class Code(IntEnum):
     def doubtful(self) -> bool:
         """Whether the reply leaves open what the call did."""
         return self in (Code.TIMEOUT, Code.NOT_WORKING, Code.BAD_REPLY)
-
-
-_REFUSALS = {"UNKNOWN_TOOL", "BAD_INPUT", "UNAUTHORIZED", "UNSUBSCRIBED", "TOO_MANY_REQUESTS", "RATE_LIMITED"}
 
 
 class Effect(StrEnum):
@@ -155,3 +153,38 @@ class Environment(Protocol):
 def exactly(**properties: dict[str, Any]) -> dict[str, Any]:
     """The schema of an object with all these properties and no other."""
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """An offered tool and where its calls go: the `source` that runs it, and its `address` there.
+
+    `renamed` pairs each parameter that was renamed to be unique with the name that the tool knows.
+    """
+
+    spec: ToolSpec
+    source: str
+    address: tuple[str, ...]
+    renamed: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """`overview` is the list of tools for the system text.
+
+    The answer must state `expected`, if that is known, and with `exact` be nothing else. `case` is the suite's case,
+    for a task that comes from one. A run's identity rests on a task's repr.
+    """
+
+    id: str
+    query: str
+    bindings: tuple[Binding, ...]
+    overview: str = ""
+    expected: str | None = None
+    case: Any = None
+    exact: bool = field(default=False, repr=False)
+
+
+def derive_seed(*parts: object) -> int:
+    """A 31-bit seed that depends on `parts` alone: the same in every process, and accepted by every server."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1

@@ -1,33 +1,34 @@
-"""From graded attempts to the rows of the leaderboard, and their comparisons with the reference."""
+"""From graded attempts to the leaderboard's rows, their comparisons, and the judge's agreement with labels."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from engine.core.errors import InputError
+from engine.core.files import read_records
+from engine.core.tables import plain_cell, read_sheet
 from engine.evaluation import stats
-from engine.evaluation.attempts import Attempt
-from engine.evaluation.causes import cause
-from engine.evaluation.grading import EXACT, Graded, Grades
-from engine.evaluation.results import Comparison, Preference, Rate, Row, Score, Spend
+from engine.evaluation.grading import EXACT, Graded, Grades, Key, cause
+from engine.evaluation.results import Agreement, Comparison, Preference, Rate, Row, Score, Spend
+from engine.evaluation.run_set import Attempt, RunSet
 from engine.evaluation.settings import Price
-from engine.evaluation.votes import (
-    PASSED,
-    WON,
-    WON_OUTRIGHT,
-    WORTH,
-    floor_rate,
-    preference,
-    soft_score,
-    tally,
-    tooleval_chance,
-)
-from engine.toolbench.leaderboard import OVERALL, Standing
+from engine.evaluation.stats import PASSED, WON, WON_OUTRIGHT, WORTH, floor_rate, preference, tally, tooleval_chance
+from engine.toolbench.subsets import OVERALL, Standing, query_id
 from engine.toolbench.verdict_files import Votes
 
 #: One run on one subset: for each test query, its repeats.
 Sheet = list[list[Graded]]
 UNRECORDED = "not recorded"
 _Z = 1.96
+_LABELS = {
+    **dict.fromkeys(("solved", "true", "1", "1.0", "yes", "passed"), "solved"),
+    **dict.fromkeys(("unsolved", "false", "0", "0.0", "no", "failed"), "unsolved"),
+    "unsure": "unsure",
+}
+#: In the order of a `Key`.
+_PLACES = ("run", "subset", "repeat")
 
 
 def sheets_of(run: str, grades: Grades) -> dict[str, Sheet]:
@@ -87,7 +88,7 @@ def _score(sheets: list[Sheet], compat: bool) -> Score:
     everything = flat(sheets)
     checks = [(name, value) for graded in everything for name, value in graded.attempt.checks.items()]
     rates = {
-        "sopr": rate(voted(soft_score), lambda g: g.votes and g.votes.judge != EXACT),
+        "sopr": rate(voted(stats.soft_score), lambda g: g.votes and g.votes.judge != EXACT),
         "sowr": won(WON_OUTRIGHT),
         "fac": rate(lambda g: WORTH.get(g.fac) if g.fac else PASSED[g.outcome], lambda g: g.fac),
         "tooleval_pass_rate": rate(voted(tooleval_chance), lambda g: g.votes and g.votes.solvable),
@@ -192,3 +193,77 @@ def imported_row(standing: Standing) -> Row:
     scores = {subset: score(*rate) for subset, rate in standing.rates.items()}
     overall = scores.pop(OVERALL, Score())
     return Row(name=standing.method, judge=UNRECORDED, overall=overall, subsets=scores, imported=True)
+
+
+def read_labels(path: str, run_set: RunSet) -> dict[Key, str]:
+    """Each label needs as much of `run`, `subset` and `repeat` as it takes to name one attempt."""
+    by_id: dict[str, list[Key]] = {}
+    for subset, key in run_set.queries():
+        for run, repeats in run_set.attempts(subset, key).items():
+            by_id.setdefault(key, []).extend((run, subset, repeat, key) for repeat in range(len(repeats)))
+    labels: dict[Key, str] = {}
+    for place, record in _records(path):
+        if not isinstance(record, dict) or "query_id" not in record or "label" not in record:
+            raise InputError(f"{place}: expected a query_id and a label")
+        label = _LABELS.get(str(record["label"]).strip().lower().removeprefix("answerstatus."))
+        if label is None:
+            raise InputError(f"{place}: the label is Solved, Unsolved or Unsure, not {repr(record['label'])[:80]}")
+        wanted = {name: plain_cell(str(record[name])) for name in _PLACES if record.get(name) not in (None, "")}
+        key = query_id(record["query_id"], place)
+        found = [
+            attempt
+            for attempt in by_id.get(key, ())
+            if all(str(attempt[_PLACES.index(name)]) == given for name, given in wanted.items())
+        ]
+        if not found:
+            where = "".join(f", {name} {given[:80]}" for name, given in wanted.items())
+            raise InputError(f"{place}: this evaluation has no such attempt (query {key}{where})")
+        if len(found) > 1:
+            raise InputError(f"{place}: there are {len(found)} attempts at query {key}; add run, subset or repeat")
+        if labels.setdefault(found[0], label) != label:
+            raise InputError(f"{place}: query {key} is labelled twice, in different ways")
+    if not labels:
+        raise InputError(f"{path}: there are no labels")
+    return labels
+
+
+def _records(path: str) -> Iterator[tuple[str, Any]]:
+    if Path(path).suffix.lower() in (".csv", ".tsv"):
+        return read_sheet(path, "query_id")
+    return ((f"{path}: entry {number}", record) for number, record in enumerate(read_records(path), 1))
+
+
+def exact_labels(grades: Grades) -> dict[Key, str]:
+    return {
+        (run, subset, repeat, key): graded.outcome
+        for (subset, key), runs in grades.items()
+        for run, repeats in runs.items()
+        for repeat, graded in enumerate(repeats)
+        if graded.attempt.solved is not None
+    }
+
+
+def agreements(against: str, labels: Mapping[Key, str], grades: Grades) -> list[Agreement]:
+    """One for each judge. What it was not shown is left out, since a rule settled that, and so are its errors."""
+    judged: dict[str, dict[tuple[str, str], list[tuple[str, str]]]] = {}
+    for (run, subset, repeat, key), label in labels.items():
+        opinion = grades[subset, key][run][repeat].opinion
+        if opinion and (verdict := stats.outcome(opinion)) != "judge_error":
+            judged.setdefault(opinion.judge or UNRECORDED, {}).setdefault((subset, key), []).append((label, verdict))
+    return [_agreement(judge, against, list(queries.values())) for judge, queries in judged.items()]
+
+
+def _agreement(judge: str, against: str, queries: list[list[tuple[str, str]]]) -> Agreement:
+    pairs = [pair for query in queries for pair in query]
+    confusion: dict[str, dict[str, int]] = {}
+    for (label, verdict), count in sorted(Counter(pairs).items()):
+        confusion.setdefault(label, {})[verdict] = count
+    return Agreement(
+        judge=judge,
+        against=against,
+        answers=len(pairs),
+        rate=stats.pooled_rate([[float(label == verdict) for label, verdict in query] for query in queries]),
+        baseline=100 * max(sum(verdicts.values()) for verdicts in confusion.values()) / len(pairs),
+        kappa=stats.kappa(pairs),
+        confusion=confusion,
+    )

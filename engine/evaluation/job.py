@@ -1,55 +1,54 @@
-"""An evaluation from start to end: check the input, grade, and gather the results."""
+"""An evaluation from start to end, whole or in ToolEval's steps: check the input, grade, and write the results."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from engine.core.errors import InputError
+from engine.core.concurrency import run_to_end
+from engine.core.errors import InputError, without_keys
+from engine.core.files import write_file
 from engine.core.folder import Folder
+from engine.core.job_folder import JobFolder
 from engine.core.literals import encodable
-from engine.core.loops import run_to_end
 from engine.core.model import close
-from engine.core.secrets import without_keys
+from engine.core.options import Place
+from engine.core.terminal import progress
 from engine.evaluation import board
-from engine.evaluation.agreement import agreements, exact_labels, read_labels
-from engine.evaluation.causes import cause
-from engine.evaluation.field import Field
-from engine.evaluation.grading import EXACT, Graded, Grader, Grades
-from engine.evaluation.judges import Judge, JudgePlan, plan_judge
-from engine.evaluation.panel import VERDICTS, Panel
-from engine.evaluation.results import Judging, QueryResult, Results
+from engine.evaluation.board import agreements, exact_labels, read_labels
+from engine.evaluation.grading import EXACT, VERDICTS, Grader, Grades, VerdictCache, cause
+from engine.evaluation.judges import plan_judge
+from engine.evaluation.page.document import render
+from engine.evaluation.results import Judging, QueryResult, Results, table_files
+from engine.evaluation.run_set import RunSet, read_run, read_runs, split_name
 from engine.evaluation.settings import JUDGE, EvaluationSettings
-from engine.evaluation.stored import read_stored
-from engine.evaluation.votes import preference
-from engine.runs.progress import progress
-from engine.runs.records import Record
-from engine.runs.store import refuse_if_temporary
-from engine.toolbench.leaderboard import read_leaderboard
+from engine.evaluation.stats import preference
+from engine.evaluation.verdict_files import pass_rates, preferences, read_stored, stem
+from engine.execution import Executor, Worker
+from engine.toolbench.subsets import in_order, read_leaderboard
 from engine.toolbench.verdict_files import JUDGE_ERROR
 
-#: Starts a judge, here or on Ray, and stops it afterwards.
-Host = Callable[[JudgePlan, EvaluationSettings], AbstractContextManager[Judge]]
 _CAUSES_SHOWN = 3
+REPORT, SUMMARY = "report.html", "results.json"
 
 
 class Evaluation:
     """Bad input raises `InputError` on construction, before any judge is called or any file written."""
 
-    def __init__(self, field: Field, settings: EvaluationSettings) -> None:
-        self.field = field
+    def __init__(self, run_set: RunSet, settings: EvaluationSettings) -> None:
+        self.run_set = run_set
         self.settings = settings
-        self.folder = Folder(settings.output)
-        self.reference = settings.reference or (next(iter(field.runs)) if len(field.runs) > 1 else None)
+        self.folder = JobFolder(settings.output, f"the folder for the results, {settings.output},")
+        self.reference = settings.reference or (next(iter(run_set.runs)) if len(run_set.runs) > 1 else None)
         self._prices = settings.prices()
-        refuse_if_temporary(f"the folder for the results, {settings.output},", self.folder)
         for flag, name in (("--reference", self.reference), *(("--price", n) for n in self._prices if n != JUDGE)):
-            if name and name not in field.runs:
-                raise InputError(f"{flag}: no run is named {name}; the runs are {', '.join(field.runs)}")
+            if name and name not in run_set.runs:
+                raise InputError(f"{flag}: no run is named {name}; the runs are {', '.join(run_set.runs)}")
         self._imported = [board.imported_row(row) for path in settings.leaderboard for row in read_leaderboard(path)]
-        self._labels = read_labels(settings.labels, field) if settings.labels else {}
+        self._labels = read_labels(settings.labels, run_set) if settings.labels else {}
         self._plan = plan_judge(settings)
         folder = settings.pass_rate_result_path
-        self._stored, self._warnings = read_stored(folder, field) if folder else ({}, [])
+        self._stored, self._warnings = read_stored(folder, run_set) if folder else ({}, [])
         if self._plan:
             self._stored = {key: votes for key, votes in self._stored.items() if JUDGE_ERROR not in votes.statuses}
         else:
@@ -59,39 +58,34 @@ class Evaluation:
         way = "give --judge_model with --base_url, or --judge_path, or --evaluator"
         if self.settings.fac or self.settings.solvability or (self._labels and not self._stored):
             raise InputError(f"--fac, --solvability and --labels need a judge; {way}")
-        for subset, key in self.field.queries():
-            for run, repeats in self.field.attempts(subset, key).items():
+        for subset, key in self.run_set.queries():
+            for run, repeats in self.run_set.attempts(subset, key).items():
                 for repeat, attempt in enumerate(repeats):
                     known = attempt.solved is not None or (run, subset, repeat, key) in self._stored
                     if attempt.answer and attempt.answer.text and not known:
                         raise InputError(f"{run}: query {key} has no exact score and needs a judge; {way}")
 
-    def run(self, host: Host) -> tuple[Grades, Results]:
+    def run(self, executor: Executor) -> tuple[Grades, Results]:
         """The judge is started only if a verdict is not in the store."""
         self.folder.make(VERDICTS)
-        grades, panel = run_to_end(self._grade(None))
-        if self._plan and panel and panel.errors:
-            with host(self._plan, self.settings) as judge:
-                grades, panel = run_to_end(self._grade(judge))
-        return grades, self._results(grades, panel)
+        grades, verdicts = run_to_end(self._grade(None))
+        if self._plan and verdicts and verdicts.errors:
+            with executor.pool(self._plan.work(self.settings)) as judge:
+                grades, verdicts = run_to_end(self._grade(judge))
+        return grades, self._results(grades, verdicts)
 
-    async def _grade(self, judge: Judge | None) -> tuple[Grades, Panel | None]:
-        panel = Panel(self._plan, self.folder, judge, self.settings) if self._plan else None
-        grader = Grader(panel, self._stored, self.reference, self.settings)
-        hidden = judge is None or self.settings.shared.disable_tqdm
+    async def _grade(self, judge: Worker | None) -> tuple[Grades, VerdictCache | None]:
+        verdicts = VerdictCache(self._plan, self.folder, judge, self.settings) if self._plan else None
+        grader = Grader(verdicts, self._stored, self.reference, self.settings)
+        hidden = judge is None or self.settings.disable_tqdm
         try:
-            with progress(len(self.field.queries()), 0, hidden=hidden) as show:
-
-                def report(marks: list[Graded]) -> None:
-                    erred = any(graded.outcome == "judge_error" for graded in marks)
-                    show(Record(query_id="", status="failed" if erred else "answered"))
-
-                return await grader.grade_all(self.field, report), panel
+            with progress(len(self.run_set.queries()), 0, hidden=hidden) as show:
+                return await grader.grade_all(self.run_set, show), verdicts
         finally:
             await close(judge)
 
-    def _results(self, grades: Grades, panel: Panel | None) -> Results:
-        runs, reference, compat = self.field.runs, self.reference, self.settings.compat
+    def _results(self, grades: Grades, verdicts: VerdictCache | None) -> Results:
+        runs, reference, compat = self.run_set.runs, self.reference, bool(self.settings.compat)
         rows = [board.row(name, grades, self._prices.get(name), compat=compat) for name in runs]
         for row in self._imported:
             name = row.name
@@ -101,47 +95,47 @@ class Evaluation:
         compared = [name for name in runs if reference and name != reference and runs[name].keys() & runs[reference]]
         results = Results(
             rows=tuple(rows),
-            subsets=tuple(dict.fromkeys([*self.field.test_ids, *(subset for row in rows for subset in row.subsets)])),
+            subsets=tuple(dict.fromkeys([*self.run_set.test_ids, *(subset for row in rows for subset in row.subsets)])),
             reference=reference,
             comparisons=tuple(board.comparison(name, str(reference), grades, compat=compat) for name in compared),
             agreements=(
                 *agreements("the exact scorers", exact_labels(grades), grades),
                 *agreements(without_keys(str(self.settings.labels)), self._labels, grades),
             ),
-            judging=self._judging(panel) if panel else None,
+            judging=self._judging(verdicts) if verdicts else None,
             queries=tuple(self._queries(grades)),
         )
-        doubts = self._doubts(results, grades, panel)
-        warnings = (*self.field.warnings, *self._warnings, *doubts)
+        doubts = self._doubts(results, grades, verdicts)
+        warnings = (*self.run_set.warnings, *self._warnings, *doubts)
         return replace(results, warnings=tuple(encodable(without_keys(warning)) for warning in warnings))
 
-    def _judging(self, panel: Panel) -> Judging:
-        judging, price = panel.judging(), self._prices.get(JUDGE)
+    def _judging(self, verdicts: VerdictCache) -> Judging:
+        judging, price = verdicts.judging(), self._prices.get(JUDGE)
         return replace(judging, cost=price.of(judging.prompt_tokens, judging.completion_tokens) if price else None)
 
-    def _doubts(self, results: Results, grades: Grades, panel: Panel | None) -> Iterator[str]:
-        for reason, count in panel.errors.most_common(_CAUSES_SHOWN) if panel else ():
+    def _doubts(self, results: Results, grades: Grades, verdicts: VerdictCache | None) -> Iterator[str]:
+        for reason, count in verdicts.errors.most_common(_CAUSES_SHOWN) if verdicts else ():
             yield f"{count} judge errors: {reason}. The same command asks again."
-        if panel and panel.trimmed:
-            yield f"{panel.trimmed} questions were shortened to fit the judge's context."
+        if verdicts and verdicts.trimmed:
+            yield f"{verdicts.trimmed} questions were shortened to fit the judge's context."
         for row in results.rows:
             if failed := row.overall.tally.failed:
                 yield f"{row.name}: {failed} queries met an outage, so its rates are floors. Resume the run."
             if row.name in self._prices and row.spend.cost is None:
                 yield f"{row.name}: its files do not tell prompt tokens from generated ones, so its cost is unknown."
-        sheets = {name: board.sheets_of(name, grades) for name in self.field.runs}
+        sheets = {name: board.sheets_of(name, grades) for name in self.run_set.runs}
         for name, own in sheets.items():
             if simulated := sum(g.attempt.counts.get("simulated_replies", 0) for g in board.flat(own.values())):
                 yield f"{name}: {simulated} of its tool replies were simulated."
-        for subset in self.field.test_ids:
+        for subset in self.run_set.test_ids:
             judges = {name: board.judges_of([own[subset]]) for name, own in sheets.items() if subset in own}
             if len(set().union(*judges.values())) > 1:
                 named = "; ".join(f"{name}: {', '.join(sorted(own))}" for name, own in judges.items() if own)
                 yield f"{subset}: the runs have different judges, so their rates do not compare ({named})."
         judged = any(board.judges_of(own.values()) - {EXACT} for own in sheets.values())
-        if results.comparisons and self.settings.win_rate and judged and not panel:
+        if results.comparisons and self.settings.win_rate and judged and not verdicts:
             yield "No judge was given, so two answers of the same status count as a tie."
-        if self._imported and self.field.runs:
+        if self._imported and self.run_set.runs:
             yield "Imported rows have different judges, and may have another reference and other queries."
 
     def _queries(self, grades: Grades) -> Iterator[QueryResult]:
@@ -159,7 +153,7 @@ class Evaluation:
                         query=encodable(answer.query if answer else asked),
                         outcome=graded.outcome,
                         cause=cause(graded),
-                        reason=_text(attempt.error or (graded.opinion and graded.opinion.reason)),
+                        reason=_text(attempt.error or attempt.reason or (graded.opinion and graded.opinion.reason)),
                         final_answer=_text(answer and answer.text),
                         votes=graded.opinion.statuses if graded.opinion else (),
                         preference=preference(graded.ballot) if graded.ballot else None,
@@ -176,6 +170,75 @@ def _text(value: object) -> str | None:
     return encodable(str(value)) if value else None
 
 
-def write_files(folder: Folder, files: Sequence[tuple[str, bytes]]) -> None:
-    for name, data in files:
-        folder.write(name, data)
+def report(runs: Sequence[Place], settings: EvaluationSettings, executor: Executor) -> Results:
+    if not runs and not settings.leaderboard:
+        raise InputError("give at least one run: a folder, or NAME=PATH")
+    run_set = read_runs(list(map(split_name, runs)), settings.test_ids, settings.method)
+    evaluation = Evaluation(run_set, settings)
+    with evaluation.folder.claimed():
+        grades, results = evaluation.run(executor)
+        files = {SUMMARY: json.dumps(results.summary(), indent=2).encode(), **dict(table_files(results))}
+        for run in run_set.runs:
+            files |= {
+                f"pass_rate/{run}/{n}": data
+                for n, data in pass_rates(run_set, grades, run, compat=bool(settings.compat))
+            }
+            if results.reference:
+                files |= {f"preference/{n}": data for n, data in preferences(run_set, grades, results.reference, run)}
+        for name, data in (*files.items(), (REPORT, render(results).encode())):
+            evaluation.folder.write(name, data)
+    return results
+
+
+def judge_converted(
+    root: str, models: list[str], subsets: Sequence[str], settings: EvaluationSettings, executor: Executor
+) -> Results:
+    """ToolEval's pass rate for one model, or for two its win rate of the second against the first.
+
+    Our files can be made again from the stored verdicts. Upstream's are the only copy of theirs, so they are kept.
+    """
+    if len(set(models)) < len(models):
+        raise InputError("--reference_model and --output_model are the same")
+    run_set = _converted_runs(root, models, subsets, settings)
+    folder = (evaluation := Evaluation(run_set, settings)).folder
+    for name in (f"{stem(subset, *models)}.json" for subset in run_set.test_ids):
+        data = folder.read(name) or b""
+        if b'"' in data and b'"toolgrove": {' not in data and not settings.overwrite:
+            raise InputError(
+                f"{folder.name}/{name}: it holds verdicts of another judge; choose another --save_path, or pass "
+                "--overwrite (`toolgrove evaluate score` reads it as it is)"
+            )
+    with folder.claimed():
+        grades, results = evaluation.run(executor)
+        alone = pass_rates(run_set, grades, models[0], compat=bool(settings.compat))
+        for name, data in preferences(run_set, grades, *models) if len(models) > 1 else alone:
+            folder.write(name, data)
+    return results
+
+
+def convert(answer_dir: str, method: str, output: str) -> int:
+    """Returns the number of answers written."""
+    part = read_run(answer_dir, method)
+    if part is None or method not in (part.method or ""):
+        raise InputError(f"{Folder(answer_dir).name}: there is no answer file with {method} in its name")
+    answers = {key: replace(each.answer, method=method) for key, each in part.attempts.items() if each.answer}
+    try:
+        write_file(output, json.dumps({key: answer.as_json() for key, answer in answers.items()}).encode())
+    except RecursionError:
+        raise InputError(f"{answer_dir}: an answer has too many steps to be nested in JSON") from None
+    return len(answers)
+
+
+def _converted_runs(root: str, models: list[str], subsets: Sequence[str], settings: EvaluationSettings) -> RunSet:
+    """Without `subsets`, those that every model has a file for, or the one that a file of test ids is named for."""
+    if "://" in root:
+        raise InputError(f"{root}: converted answers are read from a path, not a URI")
+    if not subsets:
+        owned = [{file.stem for file in Path(root, model).glob("[!.]*.json")} for model in models]
+        subsets = in_order(set.intersection(*owned))
+        if (named := Path(settings.test_ids or "")).is_file() and named.stem in subsets:
+            subsets = [named.stem]
+    if not subsets:
+        raise InputError(f"{root}: no <model>/<subset>.json is there for {' and '.join(models)}")
+    runs = [(model, str(Path(root, model, f"{subset}.json"))) for model in models for subset in dict.fromkeys(subsets)]
+    return read_runs(runs, settings.test_ids, by_stem=True)

@@ -3,13 +3,19 @@
 Names, queries, answers, reasons and trees are the text of users, models and tools: show them as text.
 """
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-FORMAT_VERSION = 1
+from engine.core.tables import write_csv, write_parquet
+from engine.core.trajectory import TreeRow
 
+FORMAT_VERSION = 1
 Outcome = Literal["solved", "unsolved", "unsure", "missing", "failed", "judge_error"]
 Preference = Literal["win", "tie", "loss", "undecided"]
+MEAN = "mean"
+_TEXTS = {"run", "subset", "judge", "query_id", "query", "outcome", "cause", "reason", "final_answer", "votes"}
+_WHOLE = {"repeat", "repeats", "solved", "unsolved", "unsure", "missing", "failed", "judge_errors"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,25 +136,11 @@ class Agreement:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Step:
-    """A thought or a call in a search tree, with long text cut.
-
-    `parent` is the index of an earlier step, or None below the query. A thought has only `thought`. `code` is a
-    `core.tools.Code`. `chosen` marks the path that was judged.
-    """
-
-    parent: int | None
-    thought: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    observation: str | None = None
-    code: int | None = None
-    chosen: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class QueryResult:
-    """One attempt at one query. `cause` is its key in `Row.failures`; `reason` is the judge's, or an error."""
+    """One attempt at one query. `cause` is its key in `Row.failures`; `reason` is the judge's, or an error.
+
+    The texts of its `tree` are cut short, and there `chosen` marks the path that was judged.
+    """
 
     run: str
     subset: str
@@ -166,7 +158,7 @@ class QueryResult:
     tool_calls: int | None = None
     seconds: float | None = None
     cost: float | None = None
-    tree: tuple[Step, ...] = ()
+    tree: tuple[TreeRow, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -215,3 +207,31 @@ class Results:
             "judging": asdict(self.judging) if self.judging else None,
             "warnings": list(self.warnings),
         }
+
+
+_TEXTS |= {"preference"}
+
+
+def table_files(results: Results) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and content. Parquet holds text as it is, and CSV guards it against spreadsheets."""
+    for name, rows in (("leaderboard", list(_leaderboard(results))), ("queries", list(map(_query, results.queries)))):
+        columns = {c: "string" if c in _TEXTS else "int64" if c in _WHOLE else "float64" for row in rows for c in row}
+        yield f"{name}.parquet", write_parquet(columns, rows, "toolgrove_evaluation", FORMAT_VERSION)
+        yield f"{name}.csv", write_csv(list(columns), rows)
+
+
+def _leaderboard(results: Results) -> Iterator[dict[str, Any]]:
+    for row in results.rows:
+        for subset, score in ((MEAN, row.overall), *row.subsets.items()):
+            cells: dict[str, Any] = {"run": row.name, "subset": subset, "judge": row.judge, "repeats": row.repeats}
+            for name, rate in {"pass_rate": score.pass_rate, "win_rate": score.win_rate, **score.rates}.items():
+                ends = (rate.value, rate.low, rate.high) if rate else (None, None, None)
+                cells |= zip((name, f"{name}_low", f"{name}_high"), ends, strict=True)
+            if not row.imported:
+                cells |= asdict(score.tally) | score.means | (asdict(row.spend) if score is row.overall else {})
+            yield cells
+
+
+def _query(query: QueryResult) -> dict[str, Any]:
+    cells = {field.name: getattr(query, field.name) for field in fields(query) if field.name != "tree"}
+    return cells | {"votes": " ".join(query.votes)}

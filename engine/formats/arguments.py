@@ -8,15 +8,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
-from engine.core.literals import MAX_NESTING, dump
+from engine.core.literals import MAX_NESTING, Json, dump, literal_end, read_literal
 from engine.core.tools import ToolSpec
-from engine.formats.cursor import Cursor
-from engine.formats.grammar import Rules, either, quote
+from engine.formats.grammar import GrammarRules, either, quote
 
-Json = dict[str, Any]
-
+_PIECE = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|[^\s<\[]+|[<\[]")
+_SPACE = re.compile(r"\s*")
 _WORDS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 _SCALAR = re.compile(rf"(?:{'|'.join(_WORDS)})\b|-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 # Some templates leave an apostrophe unescaped, so only one before a delimiter ends the string.
@@ -33,6 +33,62 @@ _SCALARS = {
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
+def first_marker(literal: str) -> str:
+    return _PIECE.findall(literal)[0]
+
+
+@cache
+def _pattern(literal: str) -> re.Pattern[str]:
+    pieces = "".join(r"\s*+" + re.escape(piece) for piece in _PIECE.findall(literal))
+    return re.compile(pieces + r"(?:\r?\n)?" * literal.endswith("\n"))
+
+
+class Cursor:
+    """Every method that needs something to come next raises ValueError if it does not."""
+
+    def __init__(self, text: str, position: int = 0) -> None:
+        self.text = text
+        self.position = position
+
+    @property
+    def at_end(self) -> bool:
+        return self._after_space() == len(self.text)
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Pass over the pattern, if it comes next."""
+        if found := pattern.match(self.text, self._after_space()):
+            self.position = found.end()
+        return found
+
+    def take(self, literal: str) -> bool:
+        """Pass over a format's own text, if it comes next."""
+        if found := _pattern(literal).match(self.text, self.position):
+            self.position = found.end()
+        return bool(found)
+
+    def expect(self, literal: str) -> None:
+        if not self.take(literal):
+            raise ValueError(f"expected {' '.join(literal.split())}")
+
+    def until(self, close: str) -> str:
+        """The text up to `close`, which is passed over too."""
+        start, end = self.position, self.text.find(close, self.position)
+        if end < 0:
+            raise ValueError(f"{close} is missing")
+        self.position = end + len(close)
+        return self.text[start:end]
+
+    def json(self) -> Any:
+        """An object or an array."""
+        start = self._after_space()
+        self.position = literal_end(self.text, start)
+        return read_literal(self.text[start : self.position])
+
+    def _after_space(self) -> int:
+        space = _SPACE.match(self.text, self.position)
+        return space.end() if space else self.position
+
+
 class Arguments(Protocol):
     #: Whether the arguments show by themselves where they end.
     closed: bool
@@ -43,7 +99,7 @@ class Arguments(Protocol):
 
     def write(self, values: Json) -> str: ...
 
-    def rule(self, rules: Rules, tool: ToolSpec) -> str: ...
+    def rule(self, rules: GrammarRules, tool: ToolSpec) -> str: ...
 
 
 class JsonObject:
@@ -57,7 +113,7 @@ class JsonObject:
     def write(self, values: Json) -> str:
         return dump(values)
 
-    def rule(self, rules: Rules, tool: ToolSpec) -> str:
+    def rule(self, rules: GrammarRules, tool: ToolSpec) -> str:
         return rules.json_arguments(tool)
 
 
@@ -95,7 +151,7 @@ class Tags:
 
         return "".join(f"{self.open}{key}{value(item)}{self.close}" for key, item in values.items())
 
-    def rule(self, rules: Rules, tool: ToolSpec) -> str:
+    def rule(self, rules: GrammarRules, tool: ToolSpec) -> str:
         root = tool.parameters
 
         def member(name: str, schema: Any) -> str:
@@ -181,13 +237,13 @@ class Keywords:
             return self.write(value)
         return f"{self.mark}{value}{self.mark}" if isinstance(value, str) else dump(value)
 
-    def rule(self, rules: Rules, tool: ToolSpec) -> str:
+    def rule(self, rules: GrammarRules, tool: ToolSpec) -> str:
         def member(name: str, schema: Any) -> str:
             return f"{quote(name + self.equals)} {self._value_rule(rules, schema, tool.parameters)}"
 
         return f"{quote(self.open)} {rules.members(tool.parameters, member, quote(self.comma))} {quote(self.close)}"
 
-    def _value_rule(self, rules: Rules, schema: Any, root: Json) -> str:
+    def _value_rule(self, rules: GrammarRules, schema: Any, root: Json) -> str:
         """Scalars, choices and the items of lists are held to the schema. Validation checks the rest."""
         marks = [rules.literal(self.mark)] if self.mark else ['"\'"', r'"\""']
         if choices := _text_choices(schema):

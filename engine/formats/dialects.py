@@ -7,14 +7,11 @@ from functools import cached_property
 from typing import Protocol
 
 from engine.core.literals import dump
-from engine.core.messages import Call, Message, assistant
-from engine.core.model import Completion
+from engine.core.model import Call, Completion, Message, assistant
 from engine.core.tools import ToolSpec
-from engine.formats.arguments import Arguments, JsonObject, Keywords, Tags
-from engine.formats.base import malformed
-from engine.formats.calls import call_object, read_call, unfenced
-from engine.formats.cursor import Cursor, first_marker
-from engine.formats.grammar import Rules, either, quote, repeated
+from engine.formats.arguments import Arguments, Cursor, JsonObject, Keywords, Tags, first_marker
+from engine.formats.base import call_object, malformed, read_call, unfenced
+from engine.formats.grammar import GrammarRules, either, quote, repeated
 
 _NAME = re.compile(r"[\w.\-]+")
 _CALL_ID = re.compile(r"\[CALL_ID\]\w+")
@@ -37,7 +34,7 @@ class Dialect(Protocol):
 
     def write(self, calls: Sequence[Call]) -> str: ...
 
-    def rule(self, rules: Rules, tools: Sequence[ToolSpec], max_calls: int) -> str | None:
+    def rule(self, rules: GrammarRules, tools: Sequence[ToolSpec], max_calls: int) -> str | None:
         """An expression for one or more valid calls, or None if the dialect has no grammar."""
         ...
 
@@ -116,7 +113,7 @@ class Marked:
 
         return self.begin + self.between.join(self.head + body(call) + self.tail for call in calls) + self.end
 
-    def rule(self, rules: Rules, tools: Sequence[ToolSpec], max_calls: int) -> str:
+    def rule(self, rules: GrammarRules, tools: Sequence[ToolSpec], max_calls: int) -> str:
         if self.arguments is None:
             body = rules.json_call(tools, rf'(", \"id\": \"" {_ID} "\"")?' * self.ids)
         else:
@@ -153,7 +150,7 @@ class Channels:
         header = "<|channel|>commentary json<|message|>"
         return "".join(f" to=functions.{call.name}{header}{dump(call.values_or_empty())}" for call in calls)
 
-    def rule(self, rules: Rules, tools: Sequence[ToolSpec], max_calls: int) -> str:
+    def rule(self, rules: GrammarRules, tools: Sequence[ToolSpec], max_calls: int) -> str:
         channel = rules.literal("<|channel|>commentary")
         kind = f'" " {rules.literal("<|constrain|>")}? "json" {rules.literal("<|message|>")}'
 

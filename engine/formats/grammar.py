@@ -38,7 +38,7 @@ def repeated(rule: str, separator: str, most: int) -> str:
     return f"{rule} ({separator} {rule}){{0,{most - 1}}}" if most > 1 else rule
 
 
-class Rules:
+class GrammarRules:
     """A grammar while it is built. Each method returns an expression, and adds the rules that this needs."""
 
     def __init__(self, template: ChatTemplate | None) -> None:

@@ -3,31 +3,26 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from engine.core.messages import Message
-from engine.core.model import Completion, Request
+from engine.core.model import Completion, Message, Request
 from engine.core.tools import ToolSpec
-from engine.formats.base import FormatOptions
+from engine.formats.base import Format
 from engine.formats.dialects import HERMES, parse_calls
-from engine.formats.grammar import Rules
-from engine.formats.pack import Pack, fill
+from engine.formats.grammar import GrammarRules
+from engine.formats.pack import fill
 
 
-class Hermes:
-    stop: tuple[str, ...] = ("<|im_end|>", "<|im_start|>")
-
-    def __init__(self, pack: Pack, options: FormatOptions) -> None:
-        self._pack = pack
-        self._options = options
+class Hermes(Format):
+    stop = ("<|im_end|>", "<|im_start|>")
 
     def render(self, request: Request) -> str:
         turns = request.turns()
         if request.tools:
             system = turns.pop(0).content or "" if turns[0].role == "system" else ""
             functions = repr([tool.wrapped() for tool in request.tools])
-            text = fill(self._pack.hermes_system, system=system.rstrip("\n"), functions=functions)
+            text = fill(self.pack.hermes_system, system=system.rstrip("\n"), functions=functions)
             text = text if system else text.lstrip("\n")
-            if self._options.today:
-                text = fill(self._pack.hermes_date, today=self._options.today) + text
+            if self.options.today:
+                text = fill(self.pack.hermes_date, today=self.options.today) + text
             turns.insert(0, Message("system", text))
         parts = []
         for role, group in groupby(turns, lambda message: message.role):
@@ -50,5 +45,5 @@ class Hermes:
         return HERMES.lead(text)
 
     def grammar(self, request: Request, lead: str = "") -> str:
-        rules = Rules(self._options.template)
-        return rules.grammar(rf"/\n{{1,2}}/? {HERMES.rule(rules, request.tools, self._options.max_calls)}")
+        rules = GrammarRules(self.options.template)
+        return rules.grammar(rf"/\n{{1,2}}/? {HERMES.rule(rules, request.tools, self.options.max_calls)}")

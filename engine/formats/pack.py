@@ -9,11 +9,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
+from engine.core.calls import without_finish
 from engine.core.errors import InputError, validated
 from engine.core.files import read_yaml
-from engine.core.finish import without_finish
 from engine.core.literals import dump
-from engine.core.messages import Call, Message, assistant
+from engine.core.model import Call, Message, assistant
 from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, GIVE_UP_TOOL, Effect, ToolSpec, unwrapped
 
 VERSION = 1

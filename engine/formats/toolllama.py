@@ -4,25 +4,24 @@ import re
 from collections.abc import Sequence
 
 from engine.core.literals import literal_end
-from engine.core.messages import Call, Message, assistant
-from engine.core.model import Completion, Request
+from engine.core.model import Call, Completion, Message, Request, assistant
 from engine.core.tools import ToolSpec
 from engine.formats import grammar
-from engine.formats.base import FormatOptions, malformed
-from engine.formats.pack import Pack
+from engine.formats.base import Format, malformed
 
 _ROLES = {"system": "System", "user": "User", "tool": "Function"}
 _ACTION = re.compile(r"^[ \t]*+Action:(.*)$", re.MULTILINE)
 _INPUT = re.compile(r"^[ \t]*+Action Input:\s*+(?:```\w*\s*+)?", re.MULTILINE)
 
 
-class ToolLlama:
-    stop: tuple[str, ...] = ("</s>", "\nFunction:", "\nObservation:")
+class ToolLlama(Format):
+    stop = ("</s>", "\nFunction:", "\nObservation:")
+    protocol = "finish"
 
-    def __init__(self, pack: Pack, options: FormatOptions) -> None:
-        self._pack = pack
-        # Training has a space after the colon; upstream's inference leaves it out.
-        self._cue = "Assistant:\n" if options.compat else "Assistant: \n"
+    @property
+    def _cue(self) -> str:
+        """Training has a space after the colon, which upstream's inference leaves out."""
+        return "Assistant:\n" if self.options.compat else "Assistant: \n"
 
     def render(self, request: Request) -> str:
         turns = request.turns()
@@ -40,7 +39,7 @@ class ToolLlama:
         return "\n".join(parts) + "\n" + ("" if _is_thought(turns[-1]) else self._cue)
 
     def _system(self, text: str, request: Request) -> str:
-        pack = self._pack
+        pack = self.pack
         if pack.toolllama_note_line is None:
             text = text.rstrip("\n") + "\n" + pack.toolllama_note
         else:
@@ -82,7 +81,7 @@ class ToolLlama:
         return text[:end].rstrip()
 
     def grammar(self, request: Request, lead: str = "") -> str:
-        rules, indented = grammar.Rules(None), self._pack.toolllama_indented
+        rules, indented = grammar.GrammarRules(None), self.pack.toolllama_indented
         calls = [
             grammar.quote(tool.name + "\nAction Input: ") + " " + rules.json_arguments(tool, indented=indented)
             for tool in request.tools

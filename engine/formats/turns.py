@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.core.messages import Message
+from engine.core.model import Message
 
 
 def answered(turns: Sequence[Message]) -> list[Message]:

@@ -4,28 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.core.literals import dump
-from engine.core.messages import Message
-from engine.core.model import Completion, Request
+from engine.core.model import Completion, Message, Request
 from engine.core.tools import ToolSpec
 from engine.formats import grammar
-from engine.formats.base import FormatOptions
-from engine.formats.calls import call_object, parse_json_calls
+from engine.formats.base import THINK, Format, call_object, parse_json_calls
 from engine.formats.dialects import parse_calls
-from engine.formats.pack import Pack
-from engine.formats.reasoning import THINK
 
 
-class Xlam:
-    stop: tuple[str, ...] = ()
-
-    def __init__(self, pack: Pack, options: FormatOptions) -> None:
-        self._pack = pack
-        self._options = options
-
+class Xlam(Format):
     def render(self, request: Request) -> str:
         """The message inside the model's chat template, or bare if there is no template."""
         text = self._message(request)
-        template = self._options.template
+        template = self.options.template
         switches = THINK.switches(request.reasoning)
         return template.apply([{"role": "user", "content": text}], **switches) if template else text
 
@@ -35,9 +25,9 @@ class Xlam:
         system = "\n".join(m.content or "" for m in request.messages if m.role == "system")
         query, *rest = (message for message in request.messages if message.role != "system")
         blocks = [
-            *([("TASK INSTRUCTION", system.rstrip("\n"))] if system or not self._pack.own else []),
+            *([("TASK INSTRUCTION", system.rstrip("\n"))] if system or not self.pack.own else []),
             ("AVAILABLE TOOLS", dump([_tool(tool) for tool in request.tools])),
-            ("FORMAT INSTRUCTION", self._pack.xlam_format),
+            ("FORMAT INSTRUCTION", self.pack.xlam_format),
             *(("EXAMPLE", self._example(example)) for example in request.examples),
             ("QUERY", query.content),
         ]
@@ -60,12 +50,9 @@ class Xlam:
         prose = completion.message.content == text.strip() and not completion.problem
         return parse_calls(text, tools) if prose else completion
 
-    def lead(self, text: str) -> str:
-        return ""
-
     def grammar(self, request: Request, lead: str = "") -> str:
-        rules = grammar.Rules(self._options.template)
-        calls = grammar.repeated(rules.json_call(request.tools), '", "', self._options.max_calls)
+        rules = grammar.GrammarRules(self.options.template)
+        calls = grammar.repeated(rules.json_call(request.tools), '", "', self.options.max_calls)
         return rules.grammar(
             rf'"{{\"" ("thought\": \"" thought "\", \"")? "tool_calls\": [" {calls} "]}}"',
             grammar.free_text("thought", r'[^"\\\x00-\x1f]*', request),

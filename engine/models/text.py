@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from engine.core.calls import flaw
 from engine.core.literals import encodable
-from engine.core.messages import Call, Message
-from engine.core.model import Completion, Request, Usage, close
-from engine.core.validation import flaw
-from engine.formats.base import Format
+from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, close
+from engine.formats.base import Format, Markers, left_open, read_reply, split_reasoning
 from engine.formats.grammar import choice_grammar
-from engine.formats.reasoning import Markers, left_open, read_reply, split_reasoning
 
 _ZERO_WIDTH_SPACE = "\u200b"
 
@@ -39,6 +37,7 @@ class TextRequest:
     reasoning: Reasoning | None = None
     seed: int = 0
     session: str = ""
+    logprobs: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +46,7 @@ class Text:
     usage: Usage
     cut: bool = False
     runner: str | None = None
+    tokens: Tokens | None = None
 
 
 class TextBackend(Protocol):
@@ -90,12 +90,13 @@ class TextModel:
             reasoning=None if grammar else self._reasoning(request, begun=bool(opened)),
             seed=request.seed,
             session=request.session,
+            logprobs=request.logprobs,
         )
         generated = await self._backend.generate(asked)
         text = generated.text if grammar else opened + generated.text
         completion = self._read(request, text, generated)
         rest = split_reasoning(text)[1]
-        if grammar or rest is None or not (self._constrain and request.tools and _is_flawed(completion, request)):
+        if grammar or rest is None or not (self._constrain and request.tools and self._is_flawed(completion, request)):
             return completion
 
         lead = self._format.lead(rest)
@@ -107,6 +108,14 @@ class TextModel:
         spent = repair.usage.prompt + repair.usage.completion - generated.usage.prompt
         repair = replace(repair, usage=replace(generated.usage, completion=spent))
         return replace(self._read(request, reasoned + repair.text, repair), repaired=True)
+
+    def _is_flawed(self, completion: Completion, request: Request) -> bool:
+        """In a model's own protocol, a reply that the token limit ended is unfinished and not invalid."""
+        calls = completion.message.calls
+        invalid = bool(completion.problem or flaw(calls, request.tools))
+        if request.calls != "optional":
+            return invalid or not calls
+        return invalid and not (completion.cut and self._format.pack.own)
 
     def _whole_grammar(self, request: Request) -> str | None:
         """The grammar of a reply that has room for nothing else."""
@@ -122,17 +131,12 @@ class TextModel:
 
     def _read(self, request: Request, text: str, generated: Text) -> Completion:
         completion = read_reply(self._format, text, request.tools or None)
-        return replace(completion, usage=generated.usage, cut=generated.cut, runner=generated.runner)
+        return replace(
+            completion, usage=generated.usage, cut=generated.cut, runner=generated.runner, tokens=generated.tokens
+        )
 
     async def aclose(self) -> None:
         await close(self._backend)
-
-
-def _is_flawed(completion: Completion, request: Request) -> bool:
-    """A reply that the token limit ended is unfinished, not invalid, so it stands unless a call is demanded."""
-    calls = completion.message.calls
-    invalid = bool(completion.problem or flaw(calls, request.tools))
-    return invalid and not completion.cut if request.calls == "optional" else invalid or not calls
 
 
 class Prompter:

@@ -8,7 +8,7 @@ import jinja2
 import transformers
 
 from engine.core.errors import InputError, ToolgroveError, one_line
-from engine.core.mirror import on_disk
+from engine.models.checkpoint import on_disk
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import transformers
 
 from engine.core.errors import InputError, one_line
 from engine.core.literals import encodable
-from engine.core.mirror import on_disk
+from engine.models.checkpoint import on_disk
 from engine.models.local.linear import speed_up_linears
 
 # No model reads further, and a tokenizer would still work through all of it.
@@ -37,12 +37,8 @@ class Encoder:
         return self._encode(self.model.encode_document, texts)
 
     def _encode(self, method: Any, texts: Sequence[str]) -> np.ndarray:
-        vectors = method(
-            [readable(text) for text in texts],
-            batch_size=self._batch_size,
-            normalize_embeddings=True,
-            show_progress_bar=False,
-        )
+        cut = [readable(text) for text in texts]
+        vectors = method(cut, batch_size=self._batch_size, normalize_embeddings=True, show_progress_bar=False)
         if not np.isfinite(vectors).all():
             raise InputError("the retrieval model gives vectors that are not numbers; its weights are damaged")
         return np.asarray(vectors, np.float32)

@@ -8,13 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from engine.core.errors import InputError
-from engine.retrieval.corpus import merged
-from engine.retrieval.documents import Document
-from engine.retrieval.recipe import Recipe
-from engine.retrieval.store import Note
-from engine.retrieval.vectors import VectorIndex
-from engine.toolbench.corpus import CORPUS_FILE, read_corpus_tsv
-from engine.toolbench.relevance import Label, Labelled, read_split
+from engine.core.terminal import Note
+from engine.retrieval.documents import Document, merged
+from engine.retrieval.index import VectorIndex
+from engine.retrieval.settings import RetrieverTraining
+from engine.toolbench.corpus import CORPUS_FILE, Label, Labelled, read_corpus_tsv, read_split
 
 MAX_VALIDATION = 2000
 _MINED_FROM = 20
@@ -42,7 +40,7 @@ class Batch:
     hidden: list[list[bool]]
 
 
-def read_data(recipe: Recipe, note: Note) -> Data:
+def read_data(recipe: RetrieverTraining, note: Note) -> Data:
     documents, (train, test) = read_folder(recipe.data_path, ["train", "test"], note)
     return Data(documents, *set_aside(train, recipe.validation_share, recipe.seed), test)
 

@@ -1,20 +1,67 @@
-"""BM25 over an API's words, its tool's words and the letters of its name; and plain BM25, to compare with."""
+"""Match a question by its words: cut text into requests, stems and letter runs, and score them with BM25."""
 
+import math
+import re
+import threading
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import bm25s
 import numpy as np
 import scipy.sparse
 import Stemmer
+from bm25s.stopwords import STOPWORDS_EN_PLUS
 
 from engine.retrieval.documents import Document, spaced
-from engine.retrieval.text import letter_runs, stems
 
+MAX_PARTS = 16
+# Chinese and Japanese are written without spaces, so each of their characters is a word.
+_UNSPACED = r"\u3040-\u30ff\u4e00-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]{{2,}}")
+# The words of asking say nothing of the need, and in a small corpus they would pass for rare.
+_ASKING = ("also", "could", "fetch", "get", "give", "need", "please", "provide", "retrieve", "want", "would")
+_STOP_WORDS = frozenset((*STOPWORDS_EN_PLUS, *_ASKING))
+_NEXT_REQUEST = re.compile(
+    r"(?<=[.?!]) (?=[A-Z])|(?<=[?!;]) |(?<=[\u3002\uff01\uff1f])"
+    r"|,? (?:and|as well as|along with) (?=(?:also|then|I|the|a|an|get|fetch|provide|retrieve|check|find|give|show)\b)"
+)
+_RUN = 4
+_stemmer = Stemmer.Stemmer("english")
+_stemming = threading.Lock()
 _MAX_FIELD = 2000
 _MAX_EXAMPLE = 100
 # A best match that scores less than this many of the rarest terms may be chance, and is not scaled up to 1.
 _SURE_TERMS = 1.5
 _SURE_RUNS = 3.0
+
+
+def stems(text: str) -> list[str]:
+    return [_stem(word) for word in _WORD.findall(spaced(text).lower()) if word not in _STOP_WORDS]
+
+
+@lru_cache(1 << 16)
+def _stem(word: str) -> str:
+    with _stemming:
+        return _stemmer.stemWord(word)
+
+
+def letter_runs(text: str) -> list[str]:
+    """Every four letters in a row. They match names that are run together or misspelt."""
+    line = " " + " ".join(re.findall(r"\w+", text.lower())) + " "
+    return [line[start : start + _RUN] for start in range(len(line) - _RUN + 1)]
+
+
+def parts(question: str) -> list[str]:
+    """The sentences and clauses of a question, each of which may need its own API. Never empty."""
+    question = " ".join(question.split())
+    found: list[str] = []
+    for piece in filter(None, _NEXT_REQUEST.split(question)):
+        if found and piece.isascii() and " " not in piece:
+            found[-1] += f" {piece}"
+        else:
+            found.append(piece)
+    size = math.ceil(len(found) / MAX_PARTS) or 1
+    return [" ".join(found[start : start + size]) for start in range(0, len(found), size)] or [question]
 
 
 class Bm25:

@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from engine.core.errors import InputError
+from engine.core.terminal import note
+from engine.core.tools import Binding
 from engine.retrieval.documents import Document
-from engine.toolbench.names import category_folder, standardize
+from engine.retrieval.settings import RetrieverPlan
+from engine.toolbench.queries import category_folder, standardize
+from engine.toolbench.schemas import address_of, sample_of
+
+if TYPE_CHECKING:
+    from engine.retrieval.index import Embed, Index
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +63,26 @@ class ToolNames:
 
 def _plain(tool: str) -> str:
     return standardize(tool) or tool
+
+
+@dataclass(frozen=True, slots=True)
+class Corpus:
+    """The APIs that a retriever may offer, each with its binding. `folder` holds the saved indexes."""
+
+    documents: Sequence[Document]
+    options: RetrieverPlan
+    folder: str | None
+
+    @property
+    def bindings(self) -> list[Binding]:
+        return [document.binding for document in self.documents if document.binding]
+
+    def samples(self) -> dict[tuple[str, ...], Any]:
+        """By address, a value with the shape of each API's reply, for a simulator."""
+        shapes = ((address_of(*each.key), sample_of(each.raw.get("template_response"))) for each in self.documents)
+        return {address: shape for address, shape in shapes if shape}
+
+    def index(self, embed: "Embed | None" = None) -> "Index":
+        from engine.retrieval.index import build_index
+
+        return build_index(self.documents, self.options, self.folder, note, embed)

@@ -1,15 +1,22 @@
-"""How good a ranking is, with binary relevance; and 95% intervals over queries."""
+"""Measure rankings with binary relevance, and compare two retrievers with 95% intervals over queries."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import scipy.stats
 
+from engine.retrieval.documents import Document
+from engine.toolbench.corpus import Labelled
+
 Ranked = Sequence[Hashable]
 Relevant = Collection[Hashable]
-
 _RESAMPLES = 2000
+VERSION = 1
+ALL = "all"
+#: For each of two retrievers, the ranking of each query.
+Rankings = Mapping[str, Sequence[Sequence[Document]]]
 
 
 def ndcg(ranked: Ranked, relevant: Relevant, k: int) -> float:
@@ -40,3 +47,25 @@ def estimate(values: Sequence[float]) -> dict[str, float | None]:
         )
         low, high = (round(float(end), 2) for end in result.confidence_interval)
     return {"value": round(float(points.mean()), 2), "low": low, "high": high}
+
+
+def compare(queries: Sequence[Labelled], rankings: Rankings, places: Sequence[int], k: int) -> dict[str, Any]:
+    """Over the queries at `places`. `difference` is the first retriever less the second, paired by query."""
+    scores = {
+        name: [measure([document.label for document in found[at]], queries[at].relevant, k) for at in places]
+        for name, found in rankings.items()
+    }
+    scores["difference"] = [{m: a[m] - b[m] for m in a} for a, b in zip(*scores.values(), strict=True)]
+    return {"queries": len(places)} | {
+        name: {metric: estimate([row[metric] for row in rows]) for metric in rows[0]} for name, rows in scores.items()
+    }
+
+
+def compare_subsets(queries: Sequence[Labelled], rankings: Rankings, k: int) -> dict[str, Any]:
+    """With more than one subset, `all` pools their queries."""
+    subsets: dict[str, list[int]] = {}
+    for place, query in enumerate(queries):
+        subsets.setdefault(query.subset, []).append(place)
+    if len(subsets) > 1:
+        subsets[ALL] = list(range(len(queries)))
+    return {subset: compare(queries, rankings, places, k) for subset, places in subsets.items()}

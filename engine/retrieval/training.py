@@ -13,15 +13,13 @@ import torch
 import transformers
 
 from engine.core.errors import InputError
-from engine.retrieval.comparison import compare
+from engine.core.terminal import Note
 from engine.retrieval.documents import Document, render
 from engine.retrieval.encoder import Encoder, readable
 from engine.retrieval.examples import Batch, Data, Examples
-from engine.retrieval.metrics import ndcg
-from engine.retrieval.options import MARKER, MARKER_VERSION
-from engine.retrieval.recipe import Recipe
-from engine.retrieval.store import Note
-from engine.retrieval.vectors import VectorIndex
+from engine.retrieval.index import VectorIndex
+from engine.retrieval.metrics import compare, ndcg
+from engine.retrieval.settings import MARKER, MARKER_VERSION, RetrieverTraining
 
 _SCALE = 20.0
 _MAX_WARMUP = 500
@@ -30,7 +28,7 @@ _TOP = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Worker:
+class Rank:
     """`wrap` makes a module share its gradients with the other workers'."""
 
     rank: int = 0
@@ -80,7 +78,7 @@ def _has_bfloat16(gpu: bool) -> bool:
 class Training:
     """Only the worker of rank 0 validates, saves and reports."""
 
-    def __init__(self, recipe: Recipe, data: Data, worker: Worker, note: Note) -> None:
+    def __init__(self, recipe: RetrieverTraining, data: Data, worker: Rank, note: Note) -> None:
         torch.manual_seed(recipe.seed + worker.rank)
         self._recipe, self._data, self._worker, self._note = recipe, data, worker, note
         self._encoder = Encoder(recipe.model_name, recipe.device, worker.threads, trainable=True)

@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from engine.core.finish import finish, partial_answer
-from engine.core.messages import Call
+from engine.core.calls import check_arguments, finish, partial_answer
+from engine.core.model import Call
 from engine.core.tools import FINISH, Change, Code, Effect, Environment, Observation, ToolSpec, clipped
-from engine.core.validation import check_arguments
-from engine.search.budget import Meter
-from engine.search.rules import Rules
+from engine.search.rules import Meter, Rules
 
 _ENDINGS = (Code.ANSWER, Code.GAVE_UP)
 _INTERRUPTED = replace(
@@ -19,24 +17,17 @@ _INTERRUPTED = replace(
 )
 
 
+@dataclass(eq=False)
 class Calls:
     """`results` and `changes` grow as the calls end, so they tell what was done even if `run` raises."""
 
-    def __init__(
-        self,
-        environment: Environment,
-        specs: Mapping[str, ToolSpec],
-        meter: Meter,
-        rules: Rules,
-        state: Sequence[Change],
-    ) -> None:
-        self.results: list[Observation] = []
-        self.changes: list[Change] = []
-        self._environment = environment
-        self._specs = specs
-        self._meter = meter
-        self._rules = rules
-        self._state = state
+    environment: Environment
+    specs: Mapping[str, ToolSpec]
+    meter: Meter
+    rules: Rules
+    state: Sequence[Change]
+    results: list[Observation] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
 
     @property
     def irreversible(self) -> bool:
@@ -63,7 +54,7 @@ class Calls:
 
     def _batches(self, calls: Sequence[Call]) -> Iterator[list[int]]:
         def reads(index: int) -> bool:
-            spec = self._specs.get(calls[index].name)
+            spec = self.specs.get(calls[index].name)
             return spec is not None and spec.effect == Effect.READ
 
         for together, group in groupby(range(len(calls)), reads):
@@ -72,40 +63,40 @@ class Calls:
 
     def _refusal(self, call: Call, index: int, cut: bool) -> Observation | None:
         """Refuse a call for its place in the reply, whatever it says."""
-        if index >= self._rules.max_parallel_calls and not self._rules.compat:
-            limit = self._rules.max_parallel_calls
+        if index >= self.rules.max_parallel_calls and not self.rules.compat:
+            limit = self.rules.max_parallel_calls
             return Observation.failure(f"Not run: a reply may hold at most {limit} calls.", Code.BAD_INPUT)
-        if cut and not partial_answer(call) and not self._rules.compat:
+        if cut and not partial_answer(call) and not self.rules.compat:
             cause = "Not run: the reply reached its token limit, so this call may be incomplete. Be briefer."
             return Observation.failure(cause, Code.BAD_INPUT)
         return None
 
     async def _run(self, call: Call) -> Observation:
-        counts = self._meter.counts
-        if call.name != FINISH and call.name not in self._specs:
+        counts = self.meter.counts
+        if call.name != FINISH and call.name not in self.specs:
             counts.invented_calls += 1
             return self._clipped(Observation.failure(f"No such function name: {call.name}", Code.UNKNOWN_TOOL))
         try:
             arguments = call.values()
         except ValueError as error:
             counts.malformed += 1
-            if call.name == FINISH and self._rules.compat:
+            if call.name == FINISH and self.rules.compat:
                 return finish(call, salvage=True)
             return Observation.failure(f"Tool input parse error... {error}", Code.BAD_INPUT)
         if call.name == FINISH:
             result = finish(call)
             counts.invalid_calls += result.code == Code.BAD_INPUT
             return result
-        if not self._rules.compat:
-            arguments, problems = check_arguments(self._specs[call.name], arguments)
+        if not self.rules.compat:
+            arguments, problems = check_arguments(self.specs[call.name], arguments)
             if problems:
                 counts.invalid_calls += 1
                 return self._clipped(Observation.failure(f"Invalid arguments: {problems}", Code.BAD_INPUT))
-        self._meter.before_tool_call()
+        self.meter.before_tool_call()
         try:
-            result = await self._environment.call(call.name, arguments, (*self._state, *self.changes))
+            result = await self.environment.call(call.name, arguments, (*self.state, *self.changes))
         except asyncio.CancelledError:
-            if self._specs[call.name].effect == Effect.IRREVERSIBLE:
+            if self.specs[call.name].effect == Effect.IRREVERSIBLE:
                 counts.irreversible_calls += 1
                 self.results.append(_INTERRUPTED)
             raise
@@ -117,4 +108,4 @@ class Calls:
         return self._clipped(result)
 
     def _clipped(self, result: Observation) -> Observation:
-        return replace(result, text=clipped(result.text, self._rules.max_observation))
+        return replace(result, text=clipped(result.text, self.rules.max_observation))

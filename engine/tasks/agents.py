@@ -1,21 +1,19 @@
 """Score an agent that is not ours on a suite. It gets the tools and the question, and nothing else."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial, wraps
 from statistics import fmean
 from typing import Any
 
+from engine.core.concurrency import for_each, run_to_end
 from engine.core.errors import InputError, one_line
-from engine.core.loops import run_to_end
-from engine.tasks.registry import load_suite
-from engine.tasks.scoring import Score, read_state, score
-from engine.tasks.suite import Case, Split, Suite
-from engine.tools.adapters import tool_from_object
-from engine.tools.invoking import invoke
-from engine.tools.tool import Action, Observation, Tool, all_actions, close_tool
+from engine.core.trajectory import Score
+from engine.tasks.scoring import CHECKS, read_state, score
+from engine.tasks.suite import Case, Split, Suite, load_suite
+from engine.tools.function import invoke
+from engine.tools.tool import Action, Observation, Tool, all_actions, close_tool, tool_from_object
 
 #: Takes a case's tools, and gives a function from the question to the answer. Either may be `async`.
 AgentFactory = Callable[[Tool], Any]
@@ -43,7 +41,7 @@ class Trials:
             "cases": len(self.trials),
             "errors": sum(trial.error is not None for trial in self.trials),
         }
-        for name in (field.name for field in fields(Score)):
+        for name in ("solved", *CHECKS):
             values = [value for trial in self.trials if (value := getattr(trial.score, name)) is not None]
             summary[name] = fmean(values) if values else None
         return summary
@@ -63,17 +61,12 @@ def score_agent(
         raise InputError("in_flight must be at least 1")
     suite = load_suite(task)
     drawn = suite.cases(cases, split, seed)
-    queue = iter(drawn)
     done: dict[str, Trial] = {}
 
-    async def work() -> None:
-        for case in queue:
-            done[case.id] = await _try(suite, case, factory)
+    async def attempt(case: Case) -> None:
+        done[case.id] = await _try(suite, case, factory)
 
-    async def work_together() -> None:
-        await asyncio.gather(*(work() for _ in range(min(in_flight, len(drawn)))))
-
-    run_to_end(work_together())
+    run_to_end(for_each(attempt, drawn, min(in_flight, len(drawn))))
     return Trials([done[case.id] for case in drawn])
 
 

@@ -1,4 +1,4 @@
-"""A suite: seeded cases that can be scored exactly, and a fresh environment for each."""
+"""A suite has seeded cases that can be scored exactly, a fresh environment for each, and solutions to show."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,13 +6,24 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal, get_args
 
+from engine.core.concurrency import run_to_end
 from engine.core.errors import InputError, one_line
-from engine.core.task import derive_seed
+from engine.core.plugins import Reference, require_plugin
+from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, Code, derive_seed
+from engine.formats.pack import Example, ExampleStep, Pack, names_finish
+from engine.tools.tool import all_actions, close_tool, tool_from_object
 
 Split = Literal["train", "test"]
 MAX_CASES = 1_000_000
 #: So many repeats in a row mean that a suite has no new case left.
 _MAX_REPEATS = 10_000
+BUILT_IN = {
+    "typewriter-1": Reference("engine.tasks.suites.typewriter", "ONE_TOOL"),
+    "typewriter-26": Reference("engine.tasks.suites.typewriter", "TOOL_PER_LETTER"),
+    "maths": Reference("engine.tasks.suites.maths", "SUITE"),
+    "relational": Reference("engine.tasks.suites.relational", "SUITE"),
+    "flaky": Reference("engine.tasks.suites.flaky", "SUITE"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,3 +111,50 @@ class Suite:
                 yield case if case.answer is None else replace(case, answer=str(case.answer))
             elif (repeats := repeats + 1) > _MAX_REPEATS:
                 return
+
+
+def find_suite(task: str) -> Reference:
+    """The reference to a built-in suite or to one of the user's. It can be sent to any worker."""
+    return BUILT_IN.get(task) or require_plugin("tasks", task, BUILT_IN)
+
+
+def load_suite(task: str | Reference | Suite) -> Suite:
+    if isinstance(task, Suite):
+        return task
+    reference = find_suite(task) if isinstance(task, str) else task
+    if not isinstance(suite := reference.load(), Suite):
+        raise InputError(f"{reference.location}: {reference.name or 'it'} is not a Suite")
+    return suite
+
+
+def suite_pack(suite: Suite, base: Pack) -> Pack:
+    """`base` with the suite's system text and examples. A text that was written for Finish keeps that protocol."""
+    system = base.system if suite.system is None else suite.system.replace("$", "$$")
+    examples = [run_to_end(worked(suite, case)) for case in suite.examples]
+    protocol = "finish" if names_finish(suite.system or "") and not suite.coached else base.protocol
+    return base.model_copy(update={"system": system, "examples": examples, "protocol": protocol})
+
+
+async def worked(suite: Suite, case: Case) -> Example:
+    """The observations are those that a search would get. If the last call fails, the attempt gives up."""
+    environment = tool_from_object(suite.environment(case))
+    actions = {action.name: action for action in all_actions(environment)}
+    steps, code = [], Code.OK
+    try:
+        for step in case.steps or ():
+            if step.name not in actions:
+                raise InputError(f"the solution of {case.question!r} calls {step.name}, which is not offered")
+            result = await actions[step.name].function.call(step.arguments)
+            code = result.code
+            steps.append(
+                ExampleStep(thought=step.thought, name=step.name, arguments=step.arguments, observation=result.text)
+            )
+    finally:
+        close_tool(environment)
+    if code != Code.OK:
+        thought, ending = "That failed, so I give up.", {"return_type": GIVE_UP}
+    else:
+        thought = "That is all." if case.answer is None else f"The answer is {case.answer}."
+        answer = "done" if case.answer is None else str(case.answer)
+        ending = {"return_type": GIVE_ANSWER, "final_answer": answer}
+    return Example(query=case.question, steps=[*steps, ExampleStep(thought=thought, name=FINISH, arguments=ending)])

@@ -4,34 +4,9 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import ijson
-
-from engine.core.errors import InputError
-from engine.core.messages import Message
+from engine.core.model import Message
 
 _ROLES = ("system", "user", "function", "assistant")
-_BOM = b"\xef\xbb\xbf"
-
-
-def stream_records(path: str) -> Iterator[Any]:
-    """The items of a JSON array or the lines of a JSON Lines file, with one of them in memory at a time."""
-    count = 0
-    try:
-        with open(path, "rb") as stream:
-            head = stream.read(4096)
-            start = len(head) - len(head.removeprefix(_BOM).lstrip())
-            if not head[start:] and len(head) < 4096:
-                return
-            stream.seek(start)
-            prefix = "item" if head[start:].startswith(b"[") else ""
-            for record in ijson.items(stream, prefix, multiple_values=True, use_float=True):
-                yield record
-                count += 1
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (ijson.JSONError, UnicodeDecodeError) as error:
-        cause = str(error).splitlines()[0][:120]
-        raise InputError(f"{path}: not valid JSON in UTF-8 after {count} entries: {cause}") from None
 
 
 def split_conversation(turns: Any) -> tuple[str, str, str]:

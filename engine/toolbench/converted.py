@@ -1,22 +1,20 @@
 """ToolEval's converted answers: for each query, the one path that is judged."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.core.errors import InputError, one_line
+from engine.core.calls import final_answer
+from engine.core.errors import InputError, expecting
 from engine.core.files import read_records
-from engine.core.finish import final_answer
-from engine.core.messages import Call
-from engine.core.tools import FINISH, GIVE_UP
-from engine.toolbench.histories import read_history
+from engine.core.literals import Json
+from engine.core.model import Call, assistant
+from engine.core.tools import FINISH, GIVE_UP, Code, Observation
+from engine.core.trajectory import Node, Trajectory
+from engine.toolbench.importer import import_tools
 from engine.toolbench.subsets import query_id
-from engine.toolbench.trees import deepest, path_to, read_tree
 
-Json = dict[str, Any]
 _NAME = re.compile(r"""\s*\{\s*['"]name['"]:\s*['"]([^'"]*)""")
 
 
@@ -90,34 +88,31 @@ class Answer:
         return {"query": self.query, "available_tools": self.tools, "answer": body | {"answer_details": details}}
 
 
-@contextmanager
-def expecting(place: str, kind: str) -> Iterator[None]:
-    """Turn the errors of walking JSON of another shape into one that names the place."""
-    try:
-        yield
-    except KeyError as error:
-        raise InputError(f"{place}: not {kind}: it has no {error}") from None
-    except (IndexError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise InputError(f"{place}: not {kind} ({one_line(error)})") from None
+def convert(trajectory: Trajectory) -> Answer:
+    """The path that is judged. Without a chosen one the longest stands in, where ToolEval draws one at random."""
+    turns, chosen = [], trajectory.chosen
+    for node in trajectory.main_path():
+        reply, results = node.messages[0], {message.answers: message.content for message in node.messages}
+        if not reply.calls or (not chosen and reply.content is not None):
+            turns.append(Turn("assistant", reply.content or ""))
+        turns += [_call(call.name, call.arguments, results.get(call)) for call in reply.calls]
+    finish = chosen.calls[-1][0].arguments if chosen and chosen.calls else ""
+    tools = [tool.schema() for tool in trajectory.tools]
+    return Answer(query=trajectory.query, tools=tools, method=trajectory.method, finish=finish, turns=tuple(turns))
 
 
-def convert(answer: Json, method: str) -> Answer:
-    """The path of an answer file. Where it has no valid one, its longest stands in; ToolEval draws one at random."""
-    generation = answer["answer_generation"]
-    turns = []
-    if valid := bool(generation["valid_data"]):
-        messages = read_history(generation["train_messages"][-1])
-        results = {message.answers: message.content for message in messages if message.answers}
-        for reply in (message for message in messages if message.role == "assistant"):
-            calls = [_call(call.name, call.arguments, results.get(call)) for call in reply.calls]
-            turns += calls or [Turn("assistant", reply.content or "")]
-    else:
-        entries = read_tree(answer)
-        for entry in (entries[index] for index in path_to(entries, deepest(entries))):
-            thought = entry.name is None
-            turns.append(Turn("assistant", entry.text) if thought else _call(entry.name, entry.text, entry.observation))
-    finish = generation["final_answer"] if valid else ""
-    return _checked(generation["query"], generation["function"], method, finish, turns)
+def import_converted(answer: Answer) -> Trajectory:
+    """A converted answer holds one path, and of its results only their texts."""
+    nodes = [Node()]
+    for turn in answer.turns:
+        whole = turn.message if isinstance(turn.message, dict) else {"arguments": turn.message}
+        text, result = str(whole.get("arguments", "")), Observation(str(whole.get("response") or ""))
+        if turn.name == FINISH and turn is answer.turns[-1] and (answer.text or answer.gave_up):
+            text, result = answer.finish, Observation("", Code.ANSWER if answer.text else Code.GAVE_UP)
+        reply = assistant(text) if turn.name is None else assistant(None, Call(turn.name, text))
+        nodes.append(nodes[-1].adopt(Node(reply=reply, results=(result,) * len(reply.calls))))
+    tools, counts = import_tools(answer.tools), {"invented_calls": answer.invented_calls}
+    return Trajectory(query=answer.query, tools=tools, nodes=nodes, chosen=nodes[-1], counts=counts)
 
 
 def _call(name: str | None, arguments: str, response: str | None) -> Turn:

@@ -4,15 +4,14 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from engine.core.messages import Message
-from engine.core.model import Request, Usage
+from engine.core.literals import Json
+from engine.core.model import Message, Request
 from engine.core.tools import ToolSpec
-from engine.core.tree import Node
-from engine.search.observer import Observer
+from engine.core.trajectory import Node
+from engine.search.expand import Observer
 from engine.toolbench.answers import message_json
 
 ROUTE = "/stream"
-Json = dict[str, Any]
 _RETRIEVAL = "recommendation-1"
 
 
@@ -49,7 +48,9 @@ class StreamEvents(Observer):
         self._send("on_llm_start", **self._asked, messages=messages)
         self._open.append((None, [{"method_name": "on_chain_end", **self._asked}]))
 
-    def replied(self, reply: Message, usage: Usage) -> None:
+    def replied(self, child: Node) -> None:
+        reply = child.reply
+        assert reply
         self._send("on_llm_end", **self._asked, response=_listed([reply])[0])
         self._asked = self._asked | {"block_id": None}
         for call in reply.calls:
@@ -71,7 +72,7 @@ class StreamEvents(Observer):
             self._send("on_tool_end", **block, output=output, status=status)
         self._open[-1] = child, self._open[-1][1]
 
-    def ended(self, answer: Node | None, stop: str) -> None:
+    def ended(self, answer: Node | None, stop: str | None) -> None:
         """Without an answer, `output` and `chain` are empty. `stop` says why; ToolBench's event lacks it."""
         self._close(keep=())
         output = answer.reply.calls[-1].arguments if answer and answer.reply else ""

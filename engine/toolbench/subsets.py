@@ -1,13 +1,20 @@
-"""The benchmark's six subsets, and the files that list their test queries."""
+"""The benchmark's six subsets: the files that list their test queries, and ToolEval's leaderboard CSV."""
 
+import math
+import statistics
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.files import read_records
+from engine.core.tables import read_sheet
 
 SUBSETS = ("G1_instruction", "G1_category", "G1_tool", "G2_instruction", "G2_category", "G3_instruction")
+OVERALL = ""
+_RATE, _ERROR = "winrate", "stderror"
+_SPELLING = {name.lower(): name for name in SUBSETS}
 
 
 def in_order(subsets: Iterable[str]) -> list[str]:
@@ -52,3 +59,52 @@ def listed_ids(location: str, subset: str, *, only: bool) -> list[str]:
     if not only and Path(location).exists():
         raise InputError(f"{location}: there are several subsets, so --test_ids must be a folder of <subset>.json")
     return read_test_ids(location)
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """Win rates in percent, each with its standard error if the file has one, by subset and `OVERALL`."""
+
+    method: str
+    rates: dict[str, tuple[float, float | None]]
+
+
+def read_leaderboard(path: str) -> list[Standing]:
+    """A file in which most rates are at most 1 holds fractions, and any other percentages."""
+    rows = []
+    for place, cells in read_sheet(path, "Method"):
+        joined = {name.replace("win_rate", _RATE).replace("std_error", _ERROR): text for name, text in cells.items()}
+        texts = {name: text for name, text in joined.items() if name.endswith((_RATE, _ERROR)) and text}
+        if not cells["method"] or not any(name.endswith(_RATE) for name in texts):
+            raise InputError(f"{place}: a row needs a Method and a WinRate")
+        rows.append((place, cells["method"], texts))
+    if not rows:
+        raise InputError(f"{path}: there are no rows")
+    bare = [
+        _percent(text, 1, f"{place}: {name}")
+        for place, _, texts in rows
+        for name, text in texts.items()
+        if name.endswith(_RATE) and "%" not in text
+    ]
+    scale = 100 if bare and statistics.median(bare) <= 1 else 1
+    standings = []
+    for place, method, texts in rows:
+        percent = {name: _percent(text, scale, f"{place}: {name}") for name, text in texts.items()}
+        rates = {}
+        for prefix in (name.removesuffix(_RATE) for name in percent if name.endswith(_RATE)):
+            subset = prefix.rstrip("_")
+            rates[_SPELLING.get(subset, subset)] = (percent[prefix + _RATE], percent.get(prefix + _ERROR))
+        standings.append(Standing(method, rates))
+    return standings
+
+
+def _percent(text: str, scale: int, place: str) -> float:
+    """No rate reaches a thousand, so a comma can only be the decimal mark."""
+    scale = 1 if "%" in text else scale
+    try:
+        number = float(text.removesuffix("%").replace(",", ".")) * scale
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= 100:
+        raise InputError(f"{place}: expected a number from 0 to {100 // scale}, not {text[:80]!r}")
+    return round(number, 10)

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.core.errors import InputError
-from engine.core.literals import read_literal
-from engine.toolbench.converted import Answer, expecting, read_keyed
-from engine.toolbench.sheets import read_sheet, write_sheet
+from engine.core.errors import InputError, expecting
+from engine.core.literals import Json, read_literal
+from engine.core.tables import read_sheet, write_sheet
+from engine.toolbench.converted import Answer, read_keyed
 from engine.toolbench.subsets import query_id
 
-Json = dict[str, Any]
 FORMAT_VERSION = 1
 SOLVED, UNSURE, UNSOLVED = STATUSES = ("Solved", "Unsure", "Unsolved")
 SOLVABLE, UNSOLVABLE = "Solvable", "Unsolvable"
@@ -168,12 +167,8 @@ def pass_rate_files(
     entries, rows = {}, []
     for key, (answer, votes) in graded.items():
         steps, last = step_texts(answer)
-        entry: Json = {
-            "query": answer.query,
-            "tool_names": answer.tool_names,
-            "answer_steps": steps,
-            "final_step": last,
-        }
+        entry: Json = {"query": answer.query, "tool_names": answer.tool_names}
+        entry |= {"answer_steps": steps, "final_step": last}
         row = [answer.query, answer.tool_names, steps, last, model, key]
         if chances is None:
             entry["is_solved"] = {number: f"AnswerStatus.{status}" for number, status in enumerate(votes.statuses)}

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import pydantic_core
@@ -12,17 +13,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
-from engine.core.messages import Call
-from engine.core.task import Binding
-from engine.core.tools import Code, Effect, Observation
+from engine.core.model import Call
+from engine.core.tools import Binding, Code, Effect, Observation
 from engine.formats.pack import Pack
-from engine.toolbench.names import category_folder
-from engine.toolbench.queries import ApiEntry, read_queries
-from engine.toolbench.schemas import bind_api
-from engine.toolbench.templates import address_of
-from engine.toolbench.tool_files import ToolDirectory
-from engine.tools.recording.replies import Miss, Replies, reply_in, succeeded
-from engine.tools.recording.store import Key
+from engine.toolbench.queries import ApiEntry, ToolDirectory, category_folder, read_queries
+from engine.toolbench.schemas import address_of, bind_api
+from engine.tools.recording import Key
+from engine.tools.replay import Miss, Replies, reply_in, succeeded
 from engine.tools.toolbox import Source
 
 ROUTE = "/virtual"
@@ -56,27 +53,23 @@ class ApiDocs:
         return bind_api(entry, self._pack, (), compat=False), entry.documented
 
 
+@dataclass(eq=False)
 class VirtualService:
     """Equal requests in flight share one reply. With `simulates`, a call that fails upstream is simulated."""
 
-    def __init__(
-        self, replies: Replies, docs: ApiDocs, *, simulates: bool, upstream: Source | None = None, timeout: float = 120
-    ) -> None:
-        self._replies = replies
-        self._docs = docs
-        self._simulates = simulates
-        self._upstream = upstream
-        self._timeout = timeout
-        self._pending: dict[str, asyncio.Task[Observation]] = {}
+    replies: Replies
+    docs: ApiDocs
+    simulates: bool
+    upstream: Source | None = None
+    timeout: float = 120
+    pending: dict[str, asyncio.Task[Observation]] = field(default_factory=dict)
 
     async def handle(self, request: Request) -> Response:
         """For a request that has passed the guards."""
-        if request.method != "POST":
-            return _refusal(405, "send a POST")
         try:
             body = _Body.model_validate_json(await request.body())
             tool = body.tool_name.removesuffix(f"_for_{category_folder(body.category)}")
-            binding, documented = self._docs.find(body.category, tool, body.api_name)
+            binding, documented = self.docs.find(body.category, tool, body.api_name)
         except (ValidationError, InputError) as error:
             return _refusal(422, one_line(error))
         try:
@@ -92,31 +85,31 @@ class VirtualService:
         return Response(json.dumps(_whole(reply.text)), headers=headers, media_type="application/json")
 
     async def _shared(self, key: Key, binding: Binding, documented: bool) -> Observation:
-        if key.call not in self._pending:
-            task = self._pending[key.call] = asyncio.create_task(self._reply(key, binding, documented))
-            task.add_done_callback(lambda _: self._pending.pop(key.call))
-        return await asyncio.shield(self._pending[key.call])
+        if key.call not in self.pending:
+            task = self.pending[key.call] = asyncio.create_task(self._reply(key, binding, documented))
+            task.add_done_callback(lambda _: self.pending.pop(key.call))
+        return await asyncio.shield(self.pending[key.call])
 
     async def _reply(self, key: Key, binding: Binding, documented: bool) -> Observation:
-        if reply := await self._replies.find(key, binding, documented=documented):
+        if reply := await self.replies.find(key, binding, documented=documented):
             return reply
-        stand_in = self._simulates and documented
-        if self._upstream:
+        stand_in = self.simulates and documented
+        if self.upstream:
             try:
-                reply = await self._upstream.call(
-                    key.address, key.arguments, self._timeout, reads=binding.spec.effect == Effect.READ
+                reply = await self.upstream.call(
+                    key.address, key.arguments, self.timeout, reads=binding.spec.effect == Effect.READ
                 )
             except TimeoutError:
-                reply = Observation.failure(f"Timeout error... no reply in {self._timeout:g} s", Code.TIMEOUT)
+                reply = Observation.failure(f"Timeout error... no reply in {self.timeout:g} s", Code.TIMEOUT)
             except Outage:
                 if not stand_in:
                     raise
-        elif self._simulates and not documented:
+        elif self.simulates and not documented:
             raise Miss(f"{binding.spec.name} has no recorded reply, and no docs to simulate it from")
         if reply is None or (stand_in and not succeeded(reply)):
-            reply = await self._replies.simulate(key, binding)
-        reply = self._replies.redacted(reply)
-        await self._replies.keep(key, reply)
+            reply = await self.replies.simulate(key, binding)
+        reply = self.replies.redacted(reply)
+        await self.replies.keep(key, reply)
         return reply
 
 

@@ -1,4 +1,4 @@
-"""Read ToolBench's prompt wording out of a user's copy of its data, as the fields of a prompt pack.
+"""Read ToolBench's prompt wording out of its data, and put a recorded request into the words of a prompt pack.
 
 The wording is found by the shape of what surrounds it; none of it is shipped.
 """
@@ -6,23 +6,26 @@ The wording is found by the shape of what surrounds it; none of it is shipped.
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from engine.core.errors import InputError, one_line
+from engine.core.files import stream_records
 from engine.core.literals import read_literal
-from engine.core.tools import FINISH
-from engine.formats.pack import VERSION
-from engine.toolbench.conversations import stream_records
+from engine.core.model import Message
+from engine.core.tools import FINISH, GIVE_UP_TOOL, ToolSpec
+from engine.formats.pack import VERSION, Pack, fill
 
 #: Enough rows to meet every piece of wording; the training file itself is gigabytes.
 MAX_ROWS = 2000
 OUTPUT_FORMAT = "\nThought:\nAction\nAction Input:\n"
-
 Fields = dict[str, Any]
-
-_TOOL_LIST = re.compile(r"^1\.[^\s:]*: ", re.MULTILINE)
-_CANDIDATES = re.compile(r'\[\n  \{\n    "name": .*\n\]\n', re.DOTALL)
+_FIRST_TOOL = re.compile(r"^1\.[^\s:]*: ", re.MULTILINE)
+_TRIED = re.compile(r'\[\n  \{\n    "name": .*\n\]\n', re.DOTALL)
+_TOOL_LIST = re.compile(r"^1\.[^\s:]+(?:: .*)?\n(?:\d+\.[^\s:]+(?:: .*)?\n)*", re.MULTILINE)
+_FUNCTION = re.compile(r'[^"]*"(?P<tool>[^"]*)"[^".]*\.(?: (?P<ours>.*)|[^\s"][^"]*"(?P<theirs>.*)")?', re.DOTALL)
+_CANDIDATES = re.compile(r'^\[\n  \{\n    "name": .*?\n\]$', re.DOTALL | re.MULTILINE)
 
 
 def import_wording(path: str) -> Fields:
@@ -68,7 +71,7 @@ def _from_answer(generation: dict[str, Any]) -> Fields:
 
 
 def _common(system: str, turns: Sequence[tuple[str, str]], query: str, functions: list[Any]) -> Fields:
-    tool_list = list(_TOOL_LIST.finditer(system))[-1]
+    tool_list = list(_FIRST_TOOL.finditer(system))[-1]
     finish = {function["name"]: function for function in functions}[FINISH]
     fields = {
         "system": _template(system, system[tool_list.start() :], "tools"),
@@ -80,7 +83,7 @@ def _common(system: str, turns: Sequence[tuple[str, str]], query: str, functions
         fields |= _function_wording(function["description"])
     observation = ""
     for role, text in turns[1:]:
-        if role == "user" and (candidates := _CANDIDATES.search(text)):
+        if role == "user" and (candidates := _TRIED.search(text)):
             fields |= _retry_wording(text[: candidates.start()], text[candidates.end() :], observation)
         observation = text if role in ("function", "tool") else ""
     return fields
@@ -113,3 +116,39 @@ def _template(text: str, value: str, slot: str) -> str:
 
 def _escape(text: str) -> str:
     return text.replace("$", "$$")
+
+
+def reword_opening(system: str, query: str, pack: Pack) -> tuple[Message, ...]:
+    """Of the recorded system text, only its list of tools is kept."""
+    return pack.opening(query, next(reversed(_TOOL_LIST.findall(system + "\n")), ""))
+
+
+def reword_tools(tools: Sequence[ToolSpec], pack: Pack) -> tuple[ToolSpec, ...]:
+    """The tool that ended an attempt gives way to that of the pack's protocol."""
+    recorded = {tool.name for tool in tools}
+    ending = FINISH if FINISH in recorded else GIVE_UP_TOOL
+    kept = [_reword_tool(tool, pack) for tool in tools if tool.name != ending]
+    return pack.offer(kept, dead_ends=ending == GIVE_UP_TOOL and ending in recorded)
+
+
+def own_words(description: str) -> str:
+    """What an API's docs say in a function's description, without any pack's words around it."""
+    found = _FUNCTION.fullmatch(description)
+    return (found["ours"] or found["theirs"] or "") if found else ""
+
+
+def _reword_tool(tool: ToolSpec, pack: Pack) -> ToolSpec:
+    """Only a ToolBench API has the pack's words around its own, and only its schema lists `optional`."""
+    found = _FUNCTION.fullmatch(tool.description) if "optional" in tool.parameters else None
+    if not found or tool.description.startswith(lead := fill(pack.function, tool=found["tool"])):
+        return tool
+    detail = found["ours"] or found["theirs"]
+    return replace(tool, description=lead + (fill(pack.function_detail, description=detail) if detail else ""))
+
+
+def reword_hint(hint: Message, previous: Message, pack: Pack) -> Message:
+    tried = _CANDIDATES.search(hint.content or "")
+    if not tried:
+        return hint
+    observation = fill(pack.retry_observation, observation=previous.content) if previous.role == "tool" else ""
+    return Message("user", fill(pack.retry, calls=tried[0], observation=observation))

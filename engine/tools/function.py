@@ -1,12 +1,18 @@
-"""One Python function as a tool. The schema comes from the type hints, and the descriptions from the docstring."""
+"""One Python function as a tool. Its hints give the schema, its docstring the description, and a mark the effect.
 
+It runs away from the searches' event loop, so that a call that hangs holds up no other search.
+"""
+
+import asyncio
 import inspect
 import json
+import threading
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import docstring_parser
 import pydantic
@@ -16,8 +22,95 @@ from pydantic.json_schema import GenerateJsonSchema
 from engine.core.errors import InputError, one_line
 from engine.core.literals import dump
 from engine.core.tools import FINISH, Code, Effect, Observation, ToolSpec
-from engine.tools.invoking import invoke
-from engine.tools.marks import effect_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _ToolLoop:
+    """One loop for all `async` tools, since what they keep between calls, such as a client, is tied to a loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def run(self, work: Awaitable[Any]) -> Any:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        result, error = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_outcome(work), self._loop))
+        if error:
+            raise error
+        return result
+
+
+async def _outcome(work: Awaitable[Any]) -> tuple[Any, Exception | None]:
+    """An exit would stop the loop, and a cancellation from inside the tool would pass for the caller's own."""
+    try:
+        return await work, None
+    except (SystemExit, asyncio.CancelledError) as error:
+        return None, RuntimeError(one_line(error))
+
+
+_TOOL_LOOP = _ToolLoop()
+
+
+async def invoke(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    """A plain function runs on a thread of its own: one that hangs then holds up neither a pool nor the exit."""
+    result = function(**keywords) if inspect.iscoroutinefunction(function) else await _on_thread(function, keywords)
+    return await _TOOL_LOOP.run(result) if inspect.isawaitable(result) else result
+
+
+async def _on_thread(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(**keywords))
+        except (SystemExit, StopIteration) as error:
+            future.set_exception(RuntimeError(one_line(error)))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def observation(function: F) -> F:
+    """Mark a tool that changes nothing. Its calls may run together, be shared and be repeated."""
+    return _mark(function, Effect.READ)
+
+
+@overload
+def action(function: F, /) -> F: ...
+@overload
+def action(*, irreversible: bool = True) -> Callable[[F], F]: ...
+def action(function: F | None = None, /, *, irreversible: bool = True) -> F | Callable[[F], F]:
+    """Mark a tool that changes something. A search never repeats its calls, and never goes back past one.
+
+    With `irreversible=False` the tool promises to change only its own memory: its object, its closure or its
+    module's variables. A search may then fork it, by making it afresh and repeating the earlier calls.
+    """
+    effect = Effect.IRREVERSIBLE if irreversible else Effect.WRITE
+    return (lambda later: _mark(later, effect)) if function is None else _mark(function, effect)
+
+
+def effect_of(function: object) -> Effect | None:
+    """None if it is unmarked. ToolFuse's own `@action` does not say what it changes, so it is irreversible."""
+    marks = getattr(getattr(function, "__func__", function), "__dict__", {})
+    if "_effect" in marks:
+        return marks["_effect"]
+    if "_is_action" in marks:
+        return Effect.IRREVERSIBLE
+    return Effect.READ if "_is_observation" in marks else None
+
+
+def _mark(function: F, effect: Effect) -> F:
+    # ToolFuse's flag too, so that its `Tool` finds the method.
+    flag = "_is_observation" if effect == Effect.READ else "_is_action"
+    vars(getattr(function, "__func__", function)).update({"_effect": effect, flag: True})
+    return function
 
 
 class _Untitled(GenerateJsonSchema):
@@ -52,14 +145,16 @@ class Function:
             keywords = self.keywords(arguments)
         except pydantic.ValidationError as error:
             return Observation.failure(f"Invalid arguments: {one_line(error)}", Code.BAD_INPUT)
-        try:
-            result = await invoke(self._function, keywords)
-            response = json.loads(
-                pydantic_core.to_json(result, fallback=_as_data, inf_nan_mode="strings"), parse_constant=str
-            )
-        except Exception as error:
-            return Observation.failure(one_line(error), Code.TOOL_ERROR)
-        return Observation(dump({"error": "", "response": response}))
+        return await observed(self._function, keywords)
+
+
+async def observed(function: Callable[..., Any], keywords: dict[str, Any]) -> Observation:
+    """Call the user's function. Its result becomes JSON, and its exception an error that the model sees."""
+    try:
+        text = pydantic_core.to_json(await invoke(function, keywords), fallback=_as_data, inf_nan_mode="strings")
+    except Exception as error:
+        return Observation.failure(one_line(error), Code.TOOL_ERROR)
+    return Observation(dump({"error": "", "response": json.loads(text, parse_constant=str)}))
 
 
 def _as_data(value: Any) -> Any:

@@ -1,12 +1,17 @@
-"""What a remote source offers: its tools, under names that every endpoint accepts, and a way to call them."""
+"""What a source offers: its tools, under names that every endpoint accepts, and a way to call them."""
 
+import asyncio
+import os
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
+from typing import Any, Protocol
 
-from engine.core.task import Binding
-from engine.core.tools import FINISH
+from engine.core.plugins import Reference, code_digest, require_plugin
+from engine.core.tools import FINISH, Binding, Effect, Observation, ToolSpec
+from engine.tools.function import observed
 from engine.tools.toolbox import Source
 
 MAX_NAME = 64
@@ -48,3 +53,36 @@ class Names:
 
 def _identifier(title: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", title).strip("_")[:MAX_NAME] or "tool"
+
+
+class ToolSource(Protocol):
+    """A source of the user's. It is made once to list its tools, and once in each process that calls them."""
+
+    def tools(self) -> Iterable[ToolSpec]: ...
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Give the result as JSON data. It may be async, and the model is told of an exception."""
+        ...
+
+
+class OwnSources:
+    """The address of a tool is its source's name and its own."""
+
+    def __init__(self, references: Mapping[str, Reference], *, max_bytes: int = 0) -> None:
+        self.made: dict[str, ToolSource] = {name: reference.make("call") for name, reference in references.items()}
+
+    async def call(
+        self, address: tuple[str, ...], arguments: dict[str, Any], timeout: float, *, reads: bool
+    ) -> Observation:
+        async with asyncio.timeout(timeout):
+            return await observed(self.made[address[0]].call, {"name": address[1], "arguments": arguments})
+
+
+def list_own_sources(names: Sequence[str], taken: Iterable[str]) -> Listing:
+    references, claim = {os.path.basename(name): require_plugin("sources", name) for name in names}, Names(taken).claim
+    bindings = tuple(
+        Binding(replace(spec, name=claim(spec.name), effect=Effect(spec.effect)), "own", (owner, spec.name))
+        for owner, source in OwnSources(references).made.items()
+        for spec in source.tools()
+    )
+    return Listing(bindings, partial(OwnSources, references), (), {"code": code_digest(references.values())})

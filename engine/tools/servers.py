@@ -12,8 +12,7 @@ from urllib.parse import quote, quote_plus
 import httpx
 from pydantic import AfterValidator, BaseModel, ConfigDict, PrivateAttr
 
-from engine.core.errors import InputError, validated
-from engine.core.secrets import LONG_SECRET, SECRET_NAME, keys_in_url, redact
+from engine.core.errors import LONG_SECRET, SECRET_NAME, InputError, keys_in_url, redact, validated
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 # As in `--auth none` or `USE_TOKEN=1`.

@@ -1,17 +1,19 @@
-"""`Tool`: an object that offers actions and observations, with the methods of ToolFuse's class of that name."""
+"""`Tool` offers actions and observations as ToolFuse's class does, and can be made from any function or object."""
 
 import copy
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 from pydantic import ValidationError
 
 from engine.core.errors import one_line
 from engine.core.tools import Effect
-from engine.tools.function import Function
-from engine.tools.marks import effect_of
+from engine.tools.function import Function, effect_of
+
+_FOR_SCORING = "read_state"
 
 
 class Action:
@@ -171,3 +173,54 @@ class MultiTool(Tool):
 def close_tool(tool: Any) -> Any:
     """A `close` that the tool offers to the model is not called. The result of an `async` one is to be awaited."""
     return None if any(action.name == "close" for action in all_actions(tool)) else tool.close()
+
+
+def tool(source: Any) -> Any:
+    """A class or a function gives a `Tool` class, and any other object a `Tool`."""
+    if inspect.isclass(source):
+        return tool_from_cls(source)
+    return tool_from_function(source) if inspect.isroutine(source) else tool_from_object(source)
+
+
+def tool_from_cls(cls: type) -> type[Tool]:
+    """A subclass that offers the public methods."""
+    if issubclass(cls, Tool):
+        return cls
+    offered = cached_property(lambda self: _public_methods(self, cls))
+    return type(f"{cls.__name__}Tool", (cls, Tool), {"_offered": offered, **_origin(cls)})
+
+
+class _OneFunction(Tool):
+    function: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self.add_action(self.function)
+
+
+def tool_from_function(function: Callable[..., Any]) -> type[Tool]:
+    facts = {"function": staticmethod(function), **_origin(function)}
+    return type(f"{function.__name__}_tool", (_OneFunction,), facts)
+
+
+def function_of(source: Any) -> Callable[..., Any] | None:
+    """The function that `tool` made a class of. Its state is the function's, which a new object would not renew."""
+    return source.function if inspect.isclass(source) and issubclass(source, _OneFunction) else None
+
+
+def tool_from_object(source: Any) -> Tool:
+    """Offers the public methods, which act on `source` itself."""
+    if isinstance(source, Tool):
+        return source
+    made = Tool()
+    made._offered.update(_public_methods(source, type(source)))
+    return made
+
+
+def _public_methods(source: Any, kind: type) -> dict[str, Action]:
+    method = FunctionType | staticmethod | classmethod
+    names = [name for name, value in members(kind).items() if isinstance(value, method) and not name.startswith("_")]
+    return {name: as_action(getattr(source, name), name) for name in names if name != _FOR_SCORING}
+
+
+def _origin(source: Any) -> dict[str, Any]:
+    return {"__module__": source.__module__, "__doc__": source.__doc__}

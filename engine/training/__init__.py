@@ -1,1 +1,1 @@
-"""Make training data from searches, and fine-tune on it."""
+"""Fine-tune a model on rows or preference pairs."""

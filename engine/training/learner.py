@@ -12,14 +12,14 @@ import transformers
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from engine.core.errors import InputError, one_line
-from engine.core.mirror import on_disk
-from engine.core.task import derive_seed
-from engine.models.export import write_card
+from engine.core.tools import derive_seed
+from engine.models.checkpoint import on_disk, write_card
 from engine.models.local.loading import load_config, load_weights
 from engine.models.tokenizer import loading
+from engine.training.deepspeed_internals import skip_shared_memory_backend
 from engine.training.output import CHECKPOINTS
-from engine.training.plan import Plan
-from engine.training.scoring import Scorer
+from engine.training.plan import TrainingPlan
+from engine.training.scoring import LabelScorer
 from engine.training.zero import deepspeed_config, warmup_steps
 
 _TAG = "state"
@@ -28,10 +28,9 @@ _TAG = "state"
 class Learner:
     """Every method is collective: all workers call it at the same point."""
 
-    def __init__(self, plan: Plan, steps: int) -> None:
+    def __init__(self, plan: TrainingPlan, steps: int) -> None:
         self._plan, settings = plan, plan.settings
-        # This would compile a shared-memory backend for minutes, and fail without a compiler. gloo needs none.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        skip_shared_memory_backend()
         deepspeed.utils.logger.setLevel(logging.ERROR)
         deepspeed.init_distributed(dist.get_backend())
         if settings.tf32:
@@ -49,7 +48,7 @@ class Learner:
                 raise
             raise InputError(f"{settings.deepspeed}: DeepSpeed refuses it: {one_line(error)}") from None
         self.device = torch.device(self.engine.device or "cpu")
-        self.score = Scorer(self._model, self.engine, self.device, context)
+        self.score = LabelScorer(self._model, self.engine, self.device, context)
 
     def save(self, name: str, state: dict[str, Any]) -> None:
         settings, output = self._plan.settings, self._plan.output
@@ -89,7 +88,7 @@ class Learner:
         dist.barrier()
 
 
-def _load(plan: Plan, config: Any, zero: dict[str, Any]) -> Any:
+def _load(plan: TrainingPlan, config: Any, zero: dict[str, Any]) -> Any:
     settings = plan.settings
     dtype = torch.bfloat16 if settings.bf16 else torch.float16 if settings.fp16 else torch.float32
     # While this object lives, transformers shards each layer under ZeRO 3 as it is built.
@@ -112,7 +111,7 @@ def _load(plan: Plan, config: Any, zero: dict[str, Any]) -> Any:
     return model
 
 
-def _with_adapter(plan: Plan, model: Any) -> Any:
+def _with_adapter(plan: TrainingPlan, model: Any) -> Any:
     settings = plan.settings
     if adapter := plan.checkpoint.lora_path:
         with loading(adapter):
@@ -137,7 +136,7 @@ def _with_adapter(plan: Plan, model: Any) -> Any:
         raise InputError(f"--lora_target_modules: {one_line(error)}") from None
 
 
-def _initialize(plan: Plan, model: Any, zero: dict[str, Any], steps: int) -> Any:
+def _initialize(plan: TrainingPlan, model: Any, zero: dict[str, Any], steps: int) -> Any:
     """The optimiser and the schedule are the user's JSON's where it has them."""
     settings = plan.settings
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

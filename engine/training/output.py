@@ -1,55 +1,35 @@
 """The output folder, at a path or a URI: the manifest, checkpoints, and in the end the model."""
 
-import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from engine.core.claims import claimed
 from engine.core.errors import InputError
 from engine.core.folder import Folder
-from engine.core.stores.disk import sync
+from engine.core.job_folder import JobFolder
+from engine.core.stores import sync
 from engine.core.version import __version__
-from engine.models.export import ADAPTER, CARD
-from engine.runs.store import refuse_if_temporary
+from engine.models.checkpoint import ADAPTER, CARD
 
-VERSION = 1
-MANIFEST, CHECKPOINTS, LOGS = "training.json", "checkpoints", "tensorboard"
-_MARK = "toolgrove_training"
+CHECKPOINTS, LOGS = "checkpoints", "tensorboard"
 _WAY_OUT = "choose another --output_dir, or pass --overwrite_output_dir"
 
 
-class Output:
+class TrainingFolder(JobFolder):
     """The manifest names a checkpoint only once every worker has written its part, so a kill leaves a whole one."""
 
-    def __init__(self, location: str) -> None:
-        self._folder = Folder(location)
-        refuse_if_temporary("--output_dir", self._folder)
-        self.name = self._folder.name
-        self.claimed = partial(claimed, self._folder)
-        self.writing, self.reading = self._folder.writing, self._folder.reading
-
-    def manifest(self) -> dict[str, Any] | None:
-        if (data := self._folder.read(MANIFEST)) is None:
-            return None
-        with suppress(ValueError, KeyError, TypeError):
-            if (manifest := json.loads(data))[_MARK] == VERSION:
-                return manifest
-        raise InputError(f"{self.name}/{MANIFEST}: not a training manifest of version {VERSION}; choose another folder")
+    MANIFEST, MARKER = "training.json", "toolgrove_training"
 
     def finished(self, identity: dict[str, Any]) -> dict[str, Any] | None:
         """The result, if this training's model is there. Raises `InputError` if the folder holds another's work."""
         stored = self.manifest()
         if not stored or not (stored["checkpoints"] or stored["result"]):
             return None
-        changes = [f"{k} was {v}, now {identity[k]}" for k, v in stored["settings"].items() if identity.get(k, v) != v]
-        if changes:
-            raise InputError(f"{self.name}: it holds a training with other settings ({'; '.join(changes)}); {_WAY_OUT}")
+        self.refuse_changes(stored["settings"], identity, _WAY_OUT)
         return stored["result"] if set(stored["files"]) <= self._names("") else None
 
     def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
@@ -57,19 +37,20 @@ class Output:
         stored = self.manifest()
         if not stored and {"config.json", ADAPTER, CHECKPOINTS, LOGS} & self._names(""):
             raise InputError(f"{self.name}: it holds a model or logs that this command did not write; choose another")
-        self._folder.create()
+        self.create()
         if stored and stored["checkpoints"] and not overwrite:
             self.finished(identity)
             return
         files = stored["files"] if stored else []
-        self._write(
-            {"created_by": __version__, "settings": identity, "checkpoints": [], "files": files, "result": None}
+        self.save(
+            self.MANIFEST,
+            {"created_by": __version__, "settings": identity, "checkpoints": [], "files": files, "result": None},
         )
-        self._folder.delete_folder(CHECKPOINTS)
-        self._folder.delete_folder(LOGS)
+        self.delete_folder(CHECKPOINTS)
+        self.delete_folder(LOGS)
 
     def update(self, **fields: Any) -> None:
-        self._write((self.manifest() or {}) | fields)
+        self.save(self.MANIFEST, (self.manifest() or {}) | fields)
 
     @contextmanager
     def exporting(self) -> Iterator[str]:
@@ -87,12 +68,12 @@ class Output:
             for name in files:
                 shutil.move(f"{staged}/{name}", f"{folder}/{name}")
         for name in set(earlier) - set(files):
-            self._folder.delete(os.path.basename(name))
+            self.delete(os.path.basename(name))
         self.update(files=files)
 
     def would_replace(self, model: str) -> bool:
         """Whether a training here writes over, or deletes, the model at that place."""
-        ours, theirs = (os.path.realpath(f.name) if f.local else f.name for f in (self._folder, Folder(model)))
+        ours, theirs = (os.path.realpath(f.name) if f.local else f.name for f in (self, Folder(model)))
         return theirs == ours or f"{theirs}/".startswith((f"{ours}/{CHECKPOINTS}/", f"{ours}/{LOGS}/"))
 
     def latest(self) -> str | None:
@@ -104,10 +85,7 @@ class Output:
         kept = [*(self.manifest() or {})["checkpoints"], name][-keep:]
         self.update(checkpoints=kept)
         for other in self._names(CHECKPOINTS) - set(kept):
-            self._folder.delete_folder(f"{CHECKPOINTS}/{other}")
-
-    def _write(self, manifest: dict[str, Any]) -> None:
-        self._folder.write(MANIFEST, json.dumps({_MARK: VERSION} | manifest, indent=1).encode())
+            self.delete_folder(f"{CHECKPOINTS}/{other}")
 
     def _names(self, subfolder: str) -> set[str]:
-        return {info.base_name for info in self._folder.entries(subfolder)}
+        return {info.base_name for info in self.entries(subfolder)}

@@ -7,15 +7,13 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.files import read_object
-from engine.core.mirror import placed
+from engine.data.rows import Header, digest, read_header
 from engine.formats.pack import Pack, load_pack
-from engine.models.checkpoint import Checkpoint, fingerprint
-from engine.models.export import ADAPTER, Card, base_model, read_card
+from engine.models.checkpoint import ADAPTER, Card, Checkpoint, base_model, fingerprint, placed, read_card
 from engine.models.local.loading import load_config
-from engine.runs.plan import DEFAULT_CONTEXT
-from engine.training.data.rows import Header, digest, read_header
-from engine.training.output import Output
-from engine.training.samples import Corpus, Tokenising
+from engine.models.plan import DEFAULT_CONTEXT
+from engine.training.output import TrainingFolder
+from engine.training.samples import Tokenising, TrainingData
 from engine.training.settings import TrainSettings
 from engine.training.zero import deepspeed_config, reconcile
 
@@ -23,7 +21,7 @@ _ROPE_FIELDS = ("rope_parameters", "max_position_embeddings")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class TrainingPlan:
     """`kind` is "rows" for SFT or "pairs" for DPO. `identity` is what a resumed run must share with its start."""
 
     settings: TrainSettings
@@ -33,17 +31,17 @@ class Plan:
     card: Card
     pack: Pack
     own_config: dict[str, Any]
-    output: Output
+    output: TrainingFolder
     identity: dict[str, Any]
 
     @property
     def files(self) -> list[str]:
         return [path for path in (self.settings.data_path, self.settings.eval_data_path) if path]
 
-    def corpus(self, train: list[Any], validation: list[Any] | None = None) -> Corpus:
+    def corpus(self, train: list[Any], validation: list[Any] | None = None) -> TrainingData:
         """From the tables of `files`. Raises `InputError` if nothing is left to learn from, or to validate on."""
         settings = self.settings
-        corpus = Corpus.split(train, validation or [], fraction=settings.eval_fraction, seed=settings.seed)
+        corpus = TrainingData.split(train, validation or [], fraction=settings.eval_fraction, seed=settings.seed)
         for path, kept in zip(self.files, (corpus.train, corpus.validation), strict=False):
             if not len(kept):
                 raise InputError(
@@ -53,7 +51,7 @@ class Plan:
         return corpus
 
 
-def make_plan(settings: TrainSettings) -> Plan:
+def make_plan(settings: TrainSettings) -> TrainingPlan:
     """Raises `InputError`, and writes nothing."""
     model, data, folder = settings.model_name_or_path, settings.data_path, settings.output_dir
     if not (model and data and folder):
@@ -65,7 +63,7 @@ def make_plan(settings: TrainSettings) -> Plan:
     deepspeed_config(settings, own | {"train_batch_size": "auto"}, workers=1, steps=1, hidden_size=1)
     header = _header(data, settings)
     assert header.pack
-    output = Output(folder)
+    output = TrainingFolder(folder)
     checkpoint = _checkpoint(model, settings)
     if any(map(output.would_replace, filter(None, (checkpoint.path, checkpoint.lora_path)))):
         raise InputError("--output_dir is the folder of the model that is trained; choose another")
@@ -87,7 +85,7 @@ def make_plan(settings: TrainSettings) -> Plan:
         "prompt_pack": digest(header.pack.identity()),
         "deepspeed": digest(repr(own)),
     }
-    return Plan(
+    return TrainingPlan(
         settings=settings,
         kind=header.kind,
         checkpoint=checkpoint,

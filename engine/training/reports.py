@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from engine.core.terminal import note
 
 if TYPE_CHECKING:
-    from engine.training.plan import Plan
+    from engine.training.plan import TrainingPlan
 
 #: A point of the log: `step`, `steps` and `epoch`, and whichever of `loss`, `eval_loss` and so on were measured.
-Point = dict[str, float]
+LogPoint = dict[str, float]
 _SECONDS_BETWEEN_LINES = 10
 _PLACE = ("step", "steps")
 
@@ -24,7 +24,7 @@ class Trained:
 
     folder: str
     counts: dict[str, int]
-    history: list[Point]
+    history: list[LogPoint]
     seconds: float
 
     @property
@@ -44,7 +44,9 @@ def describe(counts: dict[str, int], kind: str, limit: int) -> str:
 
 
 @contextmanager
-def reporting(plan: "Plan", on_progress: Callable[[Point], None] | None) -> Iterator[Callable[[Point | str], None]]:
+def reporting(
+    plan: "TrainingPlan", on_progress: Callable[[LogPoint], None] | None
+) -> Iterator[Callable[[LogPoint | str], None]]:
     """Yields the function that takes the first worker's events."""
     from tensorboardX import SummaryWriter
 
@@ -56,7 +58,7 @@ def reporting(plan: "Plan", on_progress: Callable[[Point], None] | None) -> Iter
     with ExitStack() as stack:
         board = None
 
-        def emit(event: Point | str) -> None:
+        def emit(event: LogPoint | str) -> None:
             nonlocal board, first, printed
             if isinstance(event, str):
                 note(event)
@@ -81,7 +83,7 @@ def reporting(plan: "Plan", on_progress: Callable[[Point], None] | None) -> Iter
         yield emit
 
 
-def _line(point: Point, seconds_left: float) -> str:
+def _line(point: LogPoint, seconds_left: float) -> str:
     shown = {"loss": "loss", "accuracy": "accuracy", "eval_loss": "validation loss"}
     parts = [f"{label} {point[name]:.4f}" for name, label in shown.items() if name in point]
     if "supervised_tokens_per_second" in point:

@@ -1,4 +1,4 @@
-"""The log-probability of each example's labels, from one forward pass over their prefix tree.
+"""Lay out rows as one prefix tree, and get the log-probability of each one's labels from a single forward pass.
 
 Only attention is replaced, through transformers' attention interface. There is no padding and no mask over the
 whole tree, and logits are computed only where there is a label.
@@ -14,13 +14,78 @@ import transformers
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
-from engine.training.merging import Example, merge
+from engine.models.transformers_internals import attention_of
 
 ATTENTION = "toolgrove_tree"
 IGNORED = -100
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # These choose their frequencies by the length of the whole input.
 _LENGTH_DEPENDENT = ("longrope", "dynamic")
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """`tokens[start:]` are supervised. The last token is only a label, and never an input."""
+
+    tokens: np.ndarray
+    start: int
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.tokens[self.start :]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layout:
+    """The tree's tokens, depth first, each with its position in its own row.
+
+    They fall into branches of `sizes` tokens each. A branch attends along its path: the places of all tokens
+    from the root to its own last. `predictors` are the places that predict the labels, in the examples' order.
+    """
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    sizes: list[int]
+    paths: list[np.ndarray]
+    predictors: np.ndarray
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def merge(examples: Sequence[Example]) -> Layout:
+    """Once sorted, a row shares no more with any earlier row than with the one before it."""
+    inputs = [example.tokens[:-1] for example in examples]
+    tokens, positions, predictors = [], [], {}
+    sizes: list[int] = []
+    paths: list[np.ndarray] = []
+    previous = path = np.zeros(0, np.int64)
+    placed = 0
+    for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
+        row = inputs[index]
+        shared = shared_length(previous, row)
+        new = len(row) - shared
+        path = np.concatenate([path[:shared], np.arange(placed, placed + new)])
+        if paths and shared == len(previous):
+            sizes[-1] += new
+            paths[-1] = path
+        else:
+            sizes.append(new)
+            paths.append(path)
+        tokens.append(row[shared:])
+        positions.append(np.arange(shared, len(row)))
+        predictors[index] = path[examples[index].start - 1 :]
+        previous, placed = row, placed + new
+    return Layout(
+        tokens=np.concatenate(tokens),
+        positions=np.concatenate(positions),
+        sizes=sizes,
+        paths=paths,
+        predictors=np.concatenate([predictors[index] for index in range(len(inputs))]),
+    )
 
 
 @dataclass(slots=True)
@@ -68,7 +133,7 @@ def _attend(
 transformers.AttentionInterface.register(ATTENTION, _attend)
 
 
-class Scorer:
+class LabelScorer:
     """`forward` is the model, or the DeepSpeed engine around it. With ZeRO 3, all workers must call in step.
 
     Models differ in too many ways for a list of names, so merging is tried against the model's own results.
@@ -86,7 +151,7 @@ class Scorer:
         windowed = "sliding_attention" in layers and (getattr(config, "sliding_window", None) or context) < context
         stem = [(7 * index + 3) % config.vocab_size for index in range(12)]
         probe = [Example(np.array(stem[:6] + tail, np.int32), 4) for tail in (stem[6:], stem[:5:-1], stem[6:9])]
-        original, training = model.config._attn_implementation, model.training
+        original, training = attention_of(model), model.training
         forward.eval()
         with torch.no_grad():
             expected = self._padded(probe)

@@ -1,29 +1,16 @@
 """Every setting of a training run. The flags keep the names that ToolLLaMA's scripts and Hugging Face use."""
 
-import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from engine.core.errors import validated
-from engine.runs.given import Config, layers
-from engine.runs.options import ONE_OR_MANY, LocalPath, Options, PathText, free, option
+from engine.core.options import FILES, ONE_OR_MANY, RUNNING, Device, LocalPath, PathText, RaySettings, free, option
 
-FILES, LOSS, LORA, STEPS, MEMORY, REPORTS, RUNNING, IGNORED = (
-    "files",
-    "loss and context",
-    "LoRA",
-    "optimisation",
-    "memory and precision",
-    "validation, logs and checkpoints",
-    "running",
-    "accepted from ToolLLaMA's scripts, without effect",
-)
+LOSS, LORA, STEPS, MEMORY = "loss and context", "LoRA", "optimisation", "memory and precision"
+REPORTS, IGNORED = "validation, logs and checkpoints", "accepted from ToolLLaMA's scripts, without effect"
 When = Literal["no", "epoch", "steps"]
 Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup"]
-ALIASES = {"eval_strategy": "evaluation_strategy"}
 
 
-class TrainSettings(Options):
+class TrainSettings(RaySettings):
     model_name_or_path: PathText | None = free(FILES, "a model's hub name or folder; an adapter's is trained further")
     data_path: LocalPath | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
     eval_data_path: LocalPath | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
@@ -75,7 +62,9 @@ class TrainSettings(Options):
 
     eval_fraction: float = option(REPORTS, "the share of trees held out, without --eval_data_path", 0.02, ge=0, lt=1)
     per_device_eval_batch_size: int | None = free(REPORTS, "(default: as in training)", ge=1, le=65_536)
-    evaluation_strategy: When = free(REPORTS, "when to validate, besides the start and the end", "epoch")
+    evaluation_strategy: When = free(
+        REPORTS, "when to validate, besides the start and the end", "epoch", aliases=["eval_strategy"]
+    )
     eval_steps: int = free(REPORTS, "steps between validations, with the strategy `steps`", 500, ge=1)
     save_strategy: When = free(REPORTS, "when to save a checkpoint", "steps")
     save_steps: int = free(REPORTS, "steps between checkpoints, with the strategy `steps`", 100, ge=1)
@@ -84,9 +73,7 @@ class TrainSettings(Options):
     report_to: Literal["tensorboard", "none"] = free(REPORTS, "where the log goes besides the screen", "tensorboard")
     disable_tqdm: bool = free(REPORTS, "show no progress", False)
 
-    local: bool = free(RUNNING, "train in this process, without Ray", False)
-    ray_address: str | None = free(RUNNING, "a cluster to join; `local` always starts an embedded Ray")
-    device: Literal["auto", "cpu", "cuda"] = free(RUNNING, "auto takes GPUs if there are any", "auto")
+    device: Device = free(RUNNING, "auto takes GPUs if there are any", "auto")
     num_workers: int | None = free(RUNNING, "data-parallel workers (default: one for each GPU, or 1)", ge=1, le=4096)
     cpus_per_worker: int | None = free(RUNNING, "(default: 1 beside a GPU, else an equal share)", ge=1)
     max_restarts: int = free(RUNNING, "how often to resume after a worker dies", 3, ge=0, le=1000)
@@ -95,12 +82,3 @@ class TrainSettings(Options):
     lazy_preprocess: bool = free(IGNORED, "rows are tokenised once, in parallel", False)
     prediction_loss_only: bool = free(IGNORED, "validation gives only the loss", False)
     fsdp_transformer_layer_cls_to_wrap: str | None = free(IGNORED, "ZeRO needs no wrapping")
-
-
-def load_settings(given: Mapping[str, Any], config: Config = None) -> TrainSettings:
-    """What is given wins over the YAML file, and that over the environment."""
-    values: dict[str, Any] = {"ray_address": os.environ.get("RAY_ADDRESS") or None}
-    for place, found in layers(TrainSettings.model_fields, given, config, aliases=ALIASES):
-        values |= found
-        settings = validated(TrainSettings, values, place)
-    return settings

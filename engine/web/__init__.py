@@ -1,1 +1,1 @@
-"""The HTTP service and its pages. It runs in any ASGI server; `engine.distributed` puts it behind Ray Serve."""
+"""The HTTP service and its pages. It runs in any ASGI server; `engine.cluster` puts it behind Ray Serve."""

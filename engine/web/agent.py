@@ -1,128 +1,165 @@
-"""The agent behind the routes: it finds a question's tools and searches, as an episode does, and stores nothing."""
+"""The agent behind the routes: what a request may ask of it, and all that is settled before the service listens."""
 
+import os
 import time
 from dataclasses import dataclass, replace
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from engine.core.errors import InputError
-from engine.core.finish import final_answer
-from engine.core.model import Model
-from engine.core.task import Task, derive_seed
-from engine.core.tools import FINISH, GIVE_ANSWER, Environment, ToolSpec
+from engine.core.tools import FINISH, GIVE_ANSWER, Task, derive_seed
+from engine.core.trajectory import Trajectory
+from engine.execution import Services
 from engine.formats.pack import Example, ExampleStep, Pack
-from engine.retrieval.lookup import Lookup, Retriever
-from engine.runs.assembly import build_rules
-from engine.runs.cases import CaseTools
-from engine.runs.equipment import Equipment
-from engine.runs.finding import Finder, offered
-from engine.search.budget import Counts
-from engine.search.expand import Search
-from engine.search.observer import Observer
-from engine.search.rules import Rules
-from engine.search.strategies import Outcome, solve, strategy_for
-from engine.tasks.registry import load_suite
-from engine.tools.rates import Pacer
+from engine.inference.episode import Agent, Episode
+from engine.inference.open_domain import plan_corpus
+from engine.inference.plan import Plan, Settings
+from engine.inference.sources import named_bindings, plan_tools, start_recording
+from engine.inference.tasks import suite_tasks
+from engine.models.plan import ModelPlan
+from engine.retrieval.lookup import Corpus
+from engine.search.expand import Observer
+from engine.search.strategies import Chains, strategy_for
 from engine.web.metrics import Metrics
-from engine.web.plan import ServicePlan
-from engine.web.questions import METHODS, Question, check_method
+from engine.web.options import ServeOptions
 
+MAX_TEXT = 32_000
+MAX_TOP_K = 50
+MAX_WIDTH = 8
+MAX_ATTEMPTS = 16
+MAX_TURNS = 100
+METHODS = ("DFS_woFilter_w2", "DFS_woFilter_w3", "DFS_w2", "CoT@1", "CoT@3")
+Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT, pattern=r"\S")]
+TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K)]
+Seed = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)]
+#: Without a limit, a search would wait for ever on a model that does not come back.
+MAX_SECONDS = 600.0
 #: A follow-up such as "and tomorrow?" names no tool, so retrieval also reads so many earlier questions.
 _TURNS_RETRIEVED_FOR = 2
 
 
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Turn(Strict):
+    text: Text
+    answer: str = Field(max_length=MAX_TEXT)
+
+
+class Choices(Strict):
+    """Whatever is left out is as the service was started."""
+
+    top_k: TopK | None = Field(None, description="How many tools to retrieve")
+    method: str | None = Field(
+        None,
+        max_length=64,
+        description=f"CoT@<n> with n up to {MAX_ATTEMPTS}; DFS_woFilter_w<k> or DFS_w<k> with k up to {MAX_WIDTH}",
+        examples=list(METHODS),
+    )
+    max_depth: int | None = Field(None, ge=1, description="At most the service's own; a thought counts 1, a call 2")
+    seed: Seed | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+
+
+class Question(Choices):
+    text: Text = Field(description="The task", examples=["How much is a ladder?"])
+    history: tuple[Turn, ...] = Field((), max_length=MAX_TURNS, description="Earlier turns, oldest first")
+    instructions: str = Field("", max_length=MAX_TEXT, description="Added to the system text")
+
+
+def check_method(method: str) -> None:
+    try:
+        strategy = strategy_for(method)
+    except ValueError:
+        strategy = None
+    if not strategy or (
+        strategy.attempts > MAX_ATTEMPTS if isinstance(strategy, Chains) else strategy.width > MAX_WIDTH
+    ):
+        raise InputError(
+            f"method: expected CoT@<n> with n from 1 to {MAX_ATTEMPTS}, "
+            f"or DFS_woFilter_w<k> or DFS_w<k> with k from 1 to {MAX_WIDTH}"
+        )
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Offer:
-    """A question made ready to search. `scores` has the retrieved tools, by name."""
+class ServicePlan:
+    """`template` holds the tools that every question gets, and a suite's first case."""
 
-    task: Task
-    method: str
-    top_k: int
-    pack: Pack
-    rules: Rules
-    scores: dict[str, float]
-
-    @property
-    def tools(self) -> list[ToolSpec]:
-        return list(self.pack.offer([binding.spec for binding in self.task.bindings], dead_ends=self.rules.dead_ends))
+    plan: Plan
+    options: ServeOptions
+    model_name: str
+    template: Task
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    outcome: Outcome
-    answer: str | None
-    counts: Counts
-    seconds: float
+def plan_service(settings: Settings, options: ServeOptions) -> tuple[ServicePlan, Corpus | None]:
+    """The corpus is for the retriever alone. Raises `InputError`."""
+    changed = {"limit": 1, "question": None, "max_seconds": settings.max_seconds or MAX_SECONDS}
+    plan = plan_tools(settings.model_copy(update=changed))
+    corpus = plan_corpus(plan)
+    named = [] if corpus else named_bindings(plan)
+    template = suite_tasks(plan, named)[0] if plan.suite else Task("", "", tuple(named))
+    if settings.tool_root_dir and not corpus:
+        raise InputError("--tool_root_dir is too much to offer at once; name it with --corpus too")
+    plan.overrides.check(binding.spec.name for binding in (corpus or template).bindings)
+    plan = plan.with_model().with_simulator(corpus)
+    start_recording(plan)
+    name = options.model_name or _model_name(plan.model)
+    return ServicePlan(plan=plan, options=options, model_name=name, template=template), corpus
 
 
-class Agent:
-    def __init__(
-        self, planned: ServicePlan, model: Model, retriever: Retriever | None, pacer: Pacer, metrics: Metrics
-    ) -> None:
-        plan = self._plan = planned.plan
-        self.retriever = retriever
-        self.top_k = plan.settings.retrieved_api_nums
-        self.methods = list(dict.fromkeys([plan.settings.method, *METHODS]))
-        self.examples = [planned.template.query] if plan.suite else []
-        self._template = planned.template
-        self._model = model
-        self._metrics = metrics
-        self._tools = Equipment(plan, model, pacer)
-        self._suite = load_suite(plan.suite) if plan.suite else None
-        self._rules = build_rules(plan)
+def _model_name(plan: ModelPlan) -> str:
+    path = (plan.checkpoint.lora_path or plan.checkpoint.path) if plan.checkpoint else ""
+    return plan.remote_model or (os.path.basename(path) if os.path.isabs(path) else path) or "model"
+
+
+class ServedAgent(Agent):
+    """Makes each question an episode, which is neither stored nor scored."""
+
+    def __init__(self, planned: ServicePlan, services: Services, metrics: Metrics) -> None:
+        super().__init__(planned.plan, services)
+        self.top_k = self.plan.settings.retrieved_api_nums
+        self.methods = list(dict.fromkeys([self.plan.settings.method_name, *METHODS]))
+        self.examples = [planned.template.query] if self.suite else []
+        self._template, self._metrics = planned.template, metrics
 
     def check(self, question: Question) -> None:
         """Raises `InputError` for what goes past a limit."""
         if question.method not in (None, *self.methods):
             check_method(str(question.method))
-        if (question.max_depth or 0) > self._rules.budget.depth:
-            raise InputError(f"max_depth: this service allows at most {self._rules.budget.depth}")
+        if (question.max_depth or 0) > self.rules.budget.depth:
+            raise InputError(f"max_depth: this service allows at most {self.rules.budget.depth}")
 
-    async def offer(self, question: Question, max_tokens: int | None = None) -> Offer:
-        """The id comes from the first question, so a conversation keeps to one replica and its cache."""
-        asked = [*(turn.text for turn in question.history), question.text]
-        task = replace(self._template, id=str(derive_seed(asked[0])), query=question.text)
-        top_k, scores = question.top_k or self.top_k, {}
-        if self.retriever:
-            text = "\n".join(asked[::-1][: 1 + _TURNS_RETRIEVED_FOR])
-            hits = await self.retriever.retrieve(Lookup(text, top_k))
-            task = offered(task, hits, compat=self._plan.compat)
-            found = {hit.document.binding.address: hit.score for hit in hits[::-1] if hit.document.binding}
-            scores = {binding.spec.name: found[binding.address] for binding in task.bindings}
-        own, settings = self._rules, self._plan.settings
-        method, pack = question.method or settings.method, _pack_for(question, self._plan.pack)
-        rules = replace(
+    async def begin(self, question: Question, max_tokens: int | None = None) -> Episode:
+        """The task's id comes from the first question, so a conversation keeps to one replica and its cache."""
+        asked, own = [*(turn.text for turn in question.history), question.text], self.rules
+        episode = self.episode(replace(self._template, id=str(derive_seed(asked[0])), query=question.text))
+        if question.method and question.method != episode.method:
+            episode.method, episode.strategy = question.method, strategy_for(question.method)
+        episode.pack, episode.top_k = _pack_for(question, episode.pack), question.top_k or self.top_k
+        depth, model_calls = question.max_depth or own.budget.depth, self.plan.settings.max_query_count
+        episode.rules = replace(
             own,
-            dead_ends=strategy_for(method).dead_ends,
-            budget=replace(
-                own.budget, depth=question.max_depth or own.budget.depth, model_calls=settings.max_query_count
-            ),
+            dead_ends=getattr(episode.strategy, "dead_ends", True),
+            budget=replace(own.budget, depth=depth, model_calls=model_calls),
             max_tokens=min(max_tokens or own.max_tokens, own.max_tokens),
             **question.model_dump(include={"seed", "temperature"}, exclude_none=True),
         )
-        return Offer(task=task, method=method, top_k=top_k, pack=pack, rules=rules, scores=scores)
+        await episode.retrieve("\n".join(asked[::-1][: 1 + _TURNS_RETRIEVED_FOR]))
+        return episode
 
-    async def solve(self, offer: Offer, observer: Observer) -> Result:
+    async def run(self, episode: Episode, observer: Observer | None = None) -> Trajectory:
         started, stop = time.monotonic(), "cancelled"
-        toolbox = self._tools.toolbox(offer.task, CaseTools(self._suite, offer.task) if self._suite else None)
-        environment: Environment = toolbox
-        if self.retriever and (lookups := self._plan.settings.tool_lookups):
-            limits = {"top_k": offer.top_k, "lookups": lookups}
-            environment = Finder(toolbox, offer.task.bindings, toolbox.add, self.retriever, **limits)
-        search = Search(offer.task, self._model, environment, offer.pack, offer.rules, observer)
         try:
-            outcome = await solve(search, strategy_for(offer.method))
-            stop = outcome.stop
+            trajectory = await episode.run(observer, scored=False)
+            stop = str(trajectory.stop)
+            return trajectory
         except Exception:
             stop = "failed"
             raise
         finally:
-            seconds = time.monotonic() - started
-            self._metrics.searched(stop, search.meter.counts, seconds)
-            await toolbox.aclose()
-        reply = outcome.answer.reply if outcome.answer else None
-        return Result(outcome, final_answer(reply.calls[-1]) if reply else None, search.meter.counts, seconds)
-
-    async def aclose(self) -> None:
-        await self._tools.aclose()
+            self._metrics.searched(stop, episode.meter.counts, time.monotonic() - started)
 
 
 def _pack_for(question: Question, pack: Pack) -> Pack:

@@ -9,17 +9,15 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 from starlette.responses import PlainTextResponse, Response
 
-from engine.runs.assembly import build_model
-from engine.runs.corpus import Corpus
-from engine.runs.episode import DEFAULT_IN_FLIGHT
+from engine.execution import DEFAULT_IN_FLIGHT
+from engine.models.loading import build_model
+from engine.retrieval.lookup import Corpus
+from engine.web.agent import MAX_ATTEMPTS, MAX_TEXT, MAX_TOP_K, MAX_WIDTH, ServicePlan
 from engine.web.chat_routes import chat_routes
-from engine.web.guards import MAX_BODY_BYTES
-from engine.web.plan import ServicePlan
-from engine.web.questions import MAX_ATTEMPTS, MAX_TEXT, MAX_TOP_K, MAX_WIDTH
+from engine.web.guards import MAX_BODY_BYTES, add_page, new_site
 from engine.web.replies import REFUSALS, reply
 from engine.web.search_routes import search_routes
 from engine.web.service import Service
-from engine.web.site import add_page, new_site
 
 
 class Readiness(BaseModel):
@@ -56,7 +54,7 @@ def local_app(planned: ServicePlan, corpus: Corpus | None) -> FastAPI:
     """With the model and the retriever in this process."""
     retriever = corpus.index().searcher() if corpus else None
     slots = planned.plan.settings.num_thread or DEFAULT_IN_FLIGHT
-    return build_app(Service(planned, build_model(planned.plan), retriever, slots=slots))
+    return build_app(Service(planned, build_model(planned.plan.model), retriever, slots=slots))
 
 
 def _status_routes(service: Service) -> APIRouter:

@@ -1,26 +1,116 @@
-"""Turn an OpenAI conversation into one request to the model, or into a question for the agent."""
+"""Turn a request to `/v1/chat/completions` into one request to the model, or into a question for the agent.
+
+Fields that are not listed, such as `top_p`, are ignored.
+"""
 
 import random
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import SchemaError
+from pydantic import BaseModel, ConfigDict, Field
 
+from engine.core.calls import answering, final_answer, partial_answer
 from engine.core.errors import InputError, Outage, validated
-from engine.core.finish import answering, final_answer, partial_answer
 from engine.core.literals import dump
-from engine.core.messages import Call, Message, assistant
-from engine.core.model import Completion, Request
-from engine.core.task import derive_seed
-from engine.core.tools import FINISH, ToolSpec
+from engine.core.model import Call, Completion, Message, Request, assistant
+from engine.core.tools import FINISH, ToolSpec, derive_seed
 from engine.formats.pack import Pack, fill
-from engine.runs.assembly import build_rules
-from engine.runs.plan import CHAT, Plan
-from engine.web.chat_bodies import Chat, ChatTool, Function
-from engine.web.questions import MAX_TURNS, Question
+from engine.inference.plan import Plan
+from engine.models.plan import CHAT, MAX_CHAT_TOOLS
+from engine.web.agent import MAX_TURNS, Choices, Question, Seed
 
+MAX_MESSAGES = 2048
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Tokens = Annotated[int, Field(ge=1, le=1 << 20)]
 NO_ANSWER = "I could not find an answer."
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class TextPart(_Open):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(_Open):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(_Open):
+    id: str
+    function: CalledFunction
+
+
+class ChatMessage(_Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[TextPart] | str | None = Field(None, description="Text only")
+    reasoning_content: str | None = Field(None, description="An earlier reply's, for a template that shows it")
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str | None:
+        return "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+
+
+class Function(_Open):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ChatTool(_Open):
+    type: Literal["function"]
+    function: Function
+
+
+class StreamOptions(_Open):
+    include_usage: bool | None = None
+
+
+class TextFormat(_Open):
+    type: Literal["text"]
+
+
+class Switches(_Open):
+    enable_thinking: bool | None = None
+
+
+class Chat(_Open):
+    model: str
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[ChatTool] | None = Field(
+        None, max_length=MAX_CHAT_TOOLS, description="Not for the agent, which has its own"
+    )
+    tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
+    parallel_tool_calls: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    seed: Seed | None = None
+    max_tokens: Tokens | None = None
+    max_completion_tokens: Tokens | None = Field(None, description="Lowered to the service's --max_new_tokens")
+    stop: Annotated[list[str], Field(max_length=4)] | str | None = None
+    reasoning_effort: str | None = Field(None, description="`none` switches reasoning off, and any other value on")
+    chat_template_kwargs: Switches | None = None
+    search: Choices | None = Field(None, description="For the agent: its method, top_k and depth")
+
+    # Ignoring these would give another kind of reply than the client expects.
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+    response_format: TextFormat | None = None
+    functions: None = Field(None, description="Use `tools`")
+
+    @property
+    def reasoning(self) -> bool | None:
+        if self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
 
 
 class Exchange:
@@ -35,12 +125,12 @@ class Exchange:
         self._must_call = chat.tool_choice == "required" or isinstance(chat.tool_choice, ChatTool)
         offered = _offered(chat)
         self._ends_by_call = all(tool.function.name != FINISH for tool in chat.tools or ())
-        self._worded = bool(offered) and self._ends_by_call and plan.backbone != CHAT and not plan.pack.own
+        self._worded = bool(offered) and self._ends_by_call and plan.model.backbone != CHAT and not plan.pack.own
         messages = _messages(chat)
         opening = next((index for index, message in enumerate(messages) if message.role == "user"), None)
         if opening is None or any(message.role != "system" for message in messages[:opening]):
             raise InputError("messages: the first message after the system text must be the user's")
-        rules = build_rules(plan)
+        rules = plan.rules()
         asked = chat.max_completion_tokens or chat.max_tokens
         # A client's limit covers the reasoning too.
         spare = rules.reasoning_tokens if asked is None else min(asked - rules.max_tokens, rules.reasoning_tokens or 0)
@@ -60,7 +150,7 @@ class Exchange:
     def reply(self, completion: Completion) -> tuple[Message, str]:
         """The message for the client, and its `finish_reason`."""
         content, calls = completion.message.content, completion.message.calls if self.request.tools else ()
-        reasoning = completion.message.reasoning
+        message = Message("assistant", reasoning=completion.message.reasoning)
         finish = next((call for call in calls if call.name == FINISH), None) if self._ends_by_call else None
         calls = tuple(call for call in calls if not (finish and call.name == FINISH))
         if self._must_call:
@@ -71,13 +161,9 @@ class Exchange:
             content = final_answer(finish) if partial_answer(finish) else NO_ANSWER
         if calls:
             calls = calls[:1] if self._chat.parallel_tool_calls is False else calls
-            return Message(
-                "assistant", content, calls, reasoning=reasoning
-            ), "length" if completion.cut else "tool_calls"
+            return replace(message, content=content, calls=calls), "length" if completion.cut else "tool_calls"
         text = until_stop(content or "", self._chat)
-        return Message("assistant", text, reasoning=reasoning), "length" if completion.cut and text == (
-            content or ""
-        ) else "stop"
+        return replace(message, content=text), "length" if completion.cut and text == (content or "") else "stop"
 
 
 def until_stop(text: str, chat: Chat) -> str:

@@ -12,20 +12,19 @@ from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
-from engine.core.messages import Message, assistant
-from engine.core.model import Usage
+from engine.core.literals import Json
+from engine.core.model import Message, Usage, assistant
 from engine.core.tools import Code
-from engine.web.chat import NO_ANSWER, Exchange, agent_question, until_stop
-from engine.web.chat_bodies import Chat
+from engine.core.trajectory import TreeRow
+from engine.web.agent import Question
+from engine.web.chat import NO_ANSWER, Chat, Exchange, agent_question, until_stop
 from engine.web.options import AGENT_NAME
-from engine.web.questions import Question
 from engine.web.replies import REFUSALS, Emit, Refusal, Streamed, reply
+from engine.web.search_routes import LiveRows
 from engine.web.service import Service
-from engine.web.steps import Step, Steps
 
 _ROUTE = "/v1/chat/completions"
 _EVENTS = "text/event-stream"
-Json = dict[str, Any]
 
 
 def chat_routes(service: Service) -> APIRouter:
@@ -103,18 +102,17 @@ async def _ask_agent(service: Service, chat: Chat) -> Response:
 async def _search(
     service: Service, chat: Chat, question: Question, note: Callable[[str], None]
 ) -> tuple[Message, str, Usage]:
-    def changed(step: Step) -> None:
+    def changed(step: TreeRow) -> None:
         if step.state == "done":
             seen = step.observation if step.code not in (Code.ANSWER, Code.GAVE_UP) else None
             lines = [step.reasoning, step.thought, step.name and f"{step.name} {step.arguments}", seen and f"→ {seen}"]
             note("\n".join(filter(None, lines)) + "\n\n")
 
-    offer = await service.agent.offer(question, chat.max_completion_tokens or chat.max_tokens)
-    result = await service.agent.solve(offer, Steps(offer.rules.budget.depth, changed))
-    counts = result.counts
+    episode = await service.agent.begin(question, chat.max_completion_tokens or chat.max_tokens)
+    done, counts = await service.agent.run(episode, LiveRows(changed)), episode.meter.counts
     return (
-        assistant(NO_ANSWER if result.answer is None else until_stop(result.answer, chat)),
-        "stop" if result.outcome.stop in ("answer", "exhausted", "committed") else "length",
+        assistant(NO_ANSWER if done.final_answer is None else until_stop(done.final_answer, chat)),
+        "stop" if done.stop in ("answer", "exhausted", "committed") else "length",
         Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens),
     )
 

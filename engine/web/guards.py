@@ -1,24 +1,29 @@
-"""What every request passes before a route sees it: who may ask, and how much they may send."""
+"""What every request passes before a route sees it, and the application that has those guards and the pages' files."""
 
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from pydantic_core import from_json
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.core.literals import literal_end
-from engine.web.options import TOKEN_VARIABLE, is_loopback
+from engine.core.version import __version__
+from engine.web.options import TOKEN_VARIABLE, Address, is_loopback
 from engine.web.replies import Refusal
 
 MAX_BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
-
 #: They hold no data and start no work. A browser has to load the page before it can ask for the token.
 _PUBLIC = ("/", "/docs", "/openapi.json", "/healthz", "/readyz")
 _POLICY = (
@@ -30,6 +35,11 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-cache"),
 ]
+_OWN = Path(__file__).with_name("static")
+_REPORT = Path(__file__).parents[1] / "evaluation" / "page" / "static"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {path.name: path for path in (*_OWN.iterdir(), *(_REPORT / n for n in ("page.css", "tree.css", "tree.js")))}
+_PROBLEMS_SHOWN = 5
 
 
 class Guards:
@@ -106,13 +116,15 @@ class Guards:
 
 
 class Guarded(Response):
-    """A server of one route, behind the guards. It is an ASGI application, and a reply that Serve can send."""
+    """A server of one POST route, behind the guards. It is an ASGI application, and a reply that Serve can send."""
 
     def __init__(self, route: str, handle: Callable[[Request], Awaitable[Response]], token: str | None) -> None:
         async def routed(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "http":
                 if scope["path"].rstrip("/") != route:
                     raise Refusal(404, f"the route is {route}")
+                if scope["method"] != "POST":
+                    raise Refusal(405, "send a POST", {"Allow": "POST"})
                 await (await handle(Request(scope, receive)))(scope, receive, send)
 
         super().__init__()
@@ -166,3 +178,36 @@ async def _read_body(request: Request, *, typed: bool) -> bytes:
     except ValueError as error:
         raise Refusal(400, f"the body: {error}") from None
     return text.encode()
+
+
+def new_site(address: Address, refuse: Callable[[Exception], Refusal], **options: Any) -> FastAPI:
+    """FastAPI's own docs pages are off: they load their scripts from a CDN."""
+    app = FastAPI(title="Toolgrove", version=__version__, docs_url=None, redoc_url=None, **options)
+    app.add_middleware(Guards, token=address.secret, refuse=refuse)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        raise Refusal(error.status_code, error.detail.lower(), error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        places = ((".".join(map(str, e["loc"][1:])) or "the body", e["msg"]) for e in error.errors()[:_PROBLEMS_SHOWN])
+        raise Refusal(400, "; ".join(f"{place[:200]}: {cause}" for place, cause in places))
+
+    @app.get("/static/{name}", include_in_schema=False)
+    async def static(name: str) -> Response:
+        if name not in _FILES:
+            raise Refusal(404, "not found")
+        return _file(name)
+
+    return app
+
+
+def add_page(app: FastAPI, path: str, name: str) -> None:
+    @app.get(path, include_in_schema=False)
+    async def page() -> Response:
+        return _file(name)
+
+
+def _file(name: str) -> Response:
+    return Response(_FILES[name].read_bytes(), media_type=_TYPES[_FILES[name].suffix])

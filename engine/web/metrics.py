@@ -7,8 +7,8 @@ from copy import copy
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
 from engine.core.model import Completion, Model, Request, close
-from engine.search.budget import Counts
-from engine.web.gate import Gate
+from engine.search.rules import Counts
+from engine.web.replies import Gate
 
 #: A replica that is silent for this long has ended. Its counters still count, and its gauges do not.
 SILENCE_SECONDS = 15

@@ -1,15 +1,13 @@
 """What the service is told beside a run's settings: where it listens, and how far it may grow."""
 
 import ipaddress
-import os
-from collections.abc import Mapping
-from typing import Any, Self
+import socket
+from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from engine.core.errors import validated
-from engine.models.remote.keys import Key
-from engine.runs.options import Options
+from engine.core.errors import InputError
+from engine.core.options import Key, Options, described
 
 TOKEN_VARIABLE = "TOOLGROVE_TOKEN"
 MIN_TOKEN = 16
@@ -17,14 +15,14 @@ AGENT_NAME = "toolgrove-agent"
 #: These mean nothing to a service. It has no flag for them, and passes over them in a run's config file.
 BATCH_SETTINGS = {
     *("input_query_file", "output_answer_file", "limit", "overwrite", "forget_calls"),
-    *("question", "task_cases", "num_actors", "disable_tqdm"),
+    *("question", "scorer", "logprobs", "task_cases", "num_actors", "disable_tqdm"),
 }
 
 
 class Address(Options):
-    host: str = Field("127.0.0.1", description="any address but loopback needs a token")
-    port: int = Field(5000, description="0 takes any free port", ge=0, le=65_535)
-    token: Key | None = Field(None, description=f"the bearer token that requests need (default: ${TOKEN_VARIABLE})")
+    host: str = described("any address but loopback needs a token", "127.0.0.1")
+    port: int = described("0 takes any free port", 5000, ge=0, le=65_535)
+    token: Key | None = described("the bearer token that requests need", env=[TOKEN_VARIABLE])
 
     @model_validator(mode="after")
     def _guarded(self) -> Self:
@@ -38,24 +36,17 @@ class Address(Options):
     def secret(self) -> str | None:
         return self.token.get_secret_value() if self.token else None
 
-    @classmethod
-    def load(cls, given: Mapping[str, Any]) -> Self:
-        """Takes its own fields from `given`, and leaves the rest."""
-        values = {"token": os.environ.get(TOKEN_VARIABLE) or None}
-        values |= {name: given[name] for name in cls.model_fields if given.get(name) is not None}
-        return validated(cls, values)
-
 
 class ServeOptions(Address):
-    model_name: str | None = Field(
-        None, description="the model's name in /v1/models (default: its own)", min_length=1, max_length=256
+    model_name: str | None = described(
+        "the model's name in /v1/models (default: its own)", min_length=1, max_length=256
     )
-    max_queue: int = Field(256, description="requests that may wait on each agent replica", ge=0, le=65_536)
-    max_replicas: int | None = Field(
-        None, description="model replicas under load (default: one for each GPU, or --num_replicas)", ge=1, le=4096
+    max_queue: int = described("requests that may wait on each agent replica", 256, ge=0, le=65_536)
+    max_replicas: int | None = described(
+        "model replicas under load (default: one for each GPU, or --num_replicas)", ge=1, le=4096
     )
-    max_agents: int | None = Field(
-        None, description="agent and retriever replicas under load (default: one for four CPUs)", ge=1, le=4096
+    max_agents: int | None = described(
+        "agent and retriever replicas under load (default: one for four CPUs)", ge=1, le=4096
     )
 
     @model_validator(mode="after")
@@ -71,3 +62,15 @@ def is_loopback(host: str) -> bool:
     except ValueError:
         return host.lower() == "localhost"
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from None
+
+
+def origin(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

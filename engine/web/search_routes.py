@@ -1,18 +1,24 @@
 """The routes that search: ToolBench's `/stream` and `/methods`, the whole tree, and retrieval alone."""
 
 import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from engine.core.literals import Json
+from engine.core.model import Request
+from engine.core.trajectory import Node, Trajectory, TreeRow, rows_of
+from engine.inference.episode import Episode
 from engine.retrieval.lookup import Lookup
+from engine.search.expand import Observer
 from engine.toolbench import stream
-from engine.web.questions import Question, Strict, Text, TopK
+from engine.web.agent import Question, Strict, Text, TopK
 from engine.web.replies import REFUSALS, Emit, Refusal, Streamed, reply
 from engine.web.service import Service
-from engine.web.steps import Steps, Tree, offered_tools
 
 _LINES = "application/x-ndjson"
 _STREAMS: dict[str, Any] = {
@@ -42,6 +48,58 @@ class Hits(BaseModel):
     hits: list[Hit]
 
 
+class OfferedTool(BaseModel):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    score: float | None = Field(description="The retriever's, or null for a tool that is always offered")
+
+
+class Tree(BaseModel):
+    version: int = 1
+    text: str
+    method: str
+    answer: str | None
+    stop: str = Field(description="answer, exhausted, committed, or the budget that ran out")
+    seconds: float
+    counts: dict[str, int]
+    tools: list[OfferedTool]
+    steps: list[TreeRow]
+
+
+class LiveRows(Observer):
+    """`changed` gets a row of the tree each time that it is new or has changed."""
+
+    def __init__(self, changed: Callable[[TreeRow], None]) -> None:
+        self._changed, self._count = changed, 0
+        self._parent: int | None = None
+        self._last: dict[Node, int] = {}
+
+    def asking(self, node: Node, request: Request) -> None:
+        self._parent = self._last.get(node)
+        self._changed(TreeRow(id=self._count, parent=self._parent, state="thinking"))
+
+    def replied(self, child: Node) -> None:
+        if (first := rows_of(child, self._count, self._parent)[0]).name is not None:
+            self._changed(replace(first, state="calling"))
+
+    def added(self, child: Node) -> None:
+        for row in rows_of(child, self._count, self._parent):
+            self._last[child], self._count = row.id, row.id + 1
+            self._changed(row)
+
+
+def _offered(episode: Episode) -> list[OfferedTool]:
+    scores = {hit.document.binding.address: hit.score for hit in episode.hits[::-1] if hit.document.binding}
+    return [OfferedTool(**each.spec.schema(), score=scores.get(each.address)) for each in episode.task.bindings]
+
+
+def _tree(episode: Episode, done: Trajectory) -> Json:
+    ending: Json = {"answer": done.final_answer, "stop": done.stop, "seconds": done.seconds, "counts": done.counts}
+    parts: Json = {"tools": _offered(episode), "steps": done.rows(done.answer)}
+    return Tree.model_construct(text=done.query, method=done.method, **ending, **parts).model_dump()
+
+
 def search_routes(service: Service) -> APIRouter:
     router = APIRouter(responses=REFUSALS, tags=["Search"])
     agent = service.agent
@@ -55,10 +113,11 @@ def search_routes(service: Service) -> APIRouter:
         async def work(emit: Emit) -> None:
             events = stream.StreamEvents(emit)
             events.retrieving()
-            offer = await agent.offer(question)
-            events.started(question.text, offer.method, offer.tools)
-            outcome = (await agent.solve(offer, events)).outcome
-            events.ended(outcome.answer, outcome.stop)
+            episode = await agent.begin(question)
+            tools = episode.pack.offer([each.spec for each in episode.task.bindings], dead_ends=episode.rules.dead_ends)
+            events.started(question.text, episode.method, tools)
+            done = await agent.run(episode, events)
+            events.ended(done.answer, done.stop)
 
         def failed(error: Exception) -> str:
             return json.dumps(service.refuse(error).body(stream.ROUTE))
@@ -69,9 +128,8 @@ def search_routes(service: Service) -> APIRouter:
     async def search(question: Question) -> Response:
         agent.check(question)
         async with service.gate.passed():
-            offer = await agent.offer(question)
-            steps = Steps(offer.rules.budget.depth)
-            return reply(steps.tree(offer, await agent.solve(offer, steps)).model_dump())
+            episode = await agent.begin(question)
+            return reply(_tree(episode, await agent.run(episode)))
 
     @router.post("/search/stream", summary="Search, and stream the tree as it grows", **_STREAMS)
     async def search_stream(question: Question) -> Response:
@@ -79,10 +137,10 @@ def search_routes(service: Service) -> APIRouter:
         agent.check(question)
 
         async def work(emit: Emit) -> None:
-            offer = await agent.offer(question)
-            emit(_line(tools=[tool.model_dump() for tool in offered_tools(offer)]))
-            steps = Steps(offer.rules.budget.depth, lambda step: emit(_line(step=step.model_dump())))
-            emit(_line(tree=steps.tree(offer, await agent.solve(offer, steps)).model_dump()))
+            episode = await agent.begin(question)
+            emit(_line(tools=[tool.model_dump() for tool in _offered(episode)]))
+            done = await agent.run(episode, LiveRows(lambda row: emit(_line(step=asdict(row)))))
+            emit(_line(tree=_tree(episode, done)))
 
         return Streamed(service.gate.ticket(), work, lambda error: _line(error=str(service.refuse(error))), _LINES)
 

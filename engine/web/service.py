@@ -4,18 +4,14 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Protocol
 
-from prometheus_client import Metric
-
+from engine.core.concurrency import LocalPacer
 from engine.core.model import Model
+from engine.execution import Services
 from engine.retrieval.lookup import Retriever
-from engine.tools.rates import LocalPacer
-from engine.web.agent import Agent
-from engine.web.gate import Gate
+from engine.web.agent import ServedAgent, ServicePlan
 from engine.web.metrics import SILENCE_SECONDS, MeteredModel, Metrics, Totals
-from engine.web.plan import ServicePlan
-from engine.web.replies import Refusal
+from engine.web.replies import Gate, Refusal
 
 _LOOKUPS = 64
 _PROBE_SECONDS = 3
@@ -24,15 +20,9 @@ _PROBE_SECONDS = 3
 Probe = Callable[[], Awaitable[object]]
 
 
-class Hub(Protocol):
+class Hub(LocalPacer, Totals):
     """What the replicas share: the pace of tool calls, and the sum of their metrics."""
 
-    async def wait(self, host: str, interval: float) -> None: ...
-
-    async def report(self, replica: str, snapshot: list[Metric]) -> bytes: ...
-
-
-class LocalHub(LocalPacer, Totals):
     def __init__(self) -> None:
         LocalPacer.__init__(self)
         Totals.__init__(self)
@@ -56,11 +46,11 @@ class Service:
         self.gate = Gate(slots, self.options.max_queue)
         self.lookups = Gate(_LOOKUPS, self.options.max_queue)
         self._metrics = Metrics(self.gate)
-        self._hub = hub or LocalHub()
+        self._hub = hub or Hub()
         self._probes = probes or {}
         self._name = uuid.uuid4().hex
         self.model = MeteredModel(model, self._metrics)
-        self.agent = Agent(planned, self.model, retriever, self._hub, self._metrics)
+        self.agent = ServedAgent(planned, Services(self.model, retriever, self._hub), self._metrics)
 
     def refuse(self, error: Exception) -> Refusal:
         """What the client is told of an error, which is counted."""

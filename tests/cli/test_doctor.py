@@ -1,6 +1,6 @@
 import json
 
-from engine.runs import machine
+from engine.cluster import doctor as machine
 
 
 def findings(printed):
@@ -26,4 +26,4 @@ def test_faults_are_named_and_fail_the_command(cli, tmp_path, monkeypatch):
 
 
 def test_a_folder_without_the_drivers_mark_is_not_shared(tmp_path):
-    assert "not the driver's" in machine.examine_storage(str(tmp_path), ["mark"]).text
+    assert "not the driver's" in machine.check_storage(str(tmp_path), ["mark"]).text

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import yaml
 
-from engine.runs.settings import load_settings
+from engine.inference.plan import Settings
 from tests.evaluation.scripted import verdict
 from tests.support import harbour, scripted
 from tests.support.authors import tool_directory
@@ -45,12 +45,12 @@ def keys_at(server):
 def test_the_environments_key_belongs_to_the_environments_endpoint(monkeypatch, environment, base_url, sent):
     monkeypatch.setenv("OPENAI_API_KEY", "key")
     monkeypatch.setenv("OPENAI_BASE_URL", environment or "")
-    assert bool(load_settings({"base_url": base_url}).openai_key) == sent
+    assert bool(Settings.load({"base_url": base_url}).openai_key) == sent
 
 
 def test_a_config_files_key_stays_with_its_endpoint(tmp_path):
     (tmp_path / "run.yaml").write_text("base_url: http://127.0.0.1:1\nopenai_key: key")
-    keys = [load_settings({"base_url": url}, tmp_path / "run.yaml").openai_key for url in (None, "http://127.0.0.1:2")]
+    keys = [Settings.load({"base_url": url}, tmp_path / "run.yaml").openai_key for url in (None, "http://127.0.0.1:2")]
     assert list(map(bool, keys)) == [True, False]
 
 
@@ -62,7 +62,17 @@ def test_of_two_compared_models_only_its_own_gets_a_key(cli, serve, tmp_path, mo
     models = {name: {"backbone_model": "chatgpt_function", "base_url": s.url} for name, s in (("a", own), ("b", other))}
     flags = ["--openai_key", "zqkey", "--base_url", own.url] if where == "flag" else []
     assert (
-        cli("evaluate", "calls", "--models", write_json(tmp_path / "models.yaml", models), "--limit", 1, *flags)[0] == 0
+        cli(
+            "evaluate",
+            "calls",
+            "--models",
+            write_json(tmp_path / "models.yaml", models),
+            "--limit",
+            1,
+            "--local",
+            *flags,
+        )[0]
+        == 0
     )
     assert (keys_at(own), keys_at(other)) == ({"zqkey"}, set())
 
@@ -170,7 +180,7 @@ def test_no_command_shows_stores_or_misdirects_a_key(cli, serve, s3, tmp_path, m
     expect(1, "evaluate", f"{bucket}/run", *judged, "--json", output=f"{bucket}/scores")
     expect(0, "evaluate", "score", f"{bucket}/scores/pass_rate/run/all_run.json")
     expect(0, "evaluate", "convert", answer_dir=f"{bucket}/run", method="CoT@1", output=f"{bucket}/c.json")
-    expect(0, "evaluate", "calls", *keyed, "--json", limit=1, output=f"{bucket}/calls")
+    expect(0, "evaluate", "calls", "--local", *keyed, "--json", limit=1, output=f"{bucket}/calls")
     few = {"groups": "G1", "hold_out": 0, "num_samples": 1}
     expect(1, "generate", *keyed, "--local", tool_root_dir=tools, output_dir=f"{bucket}/generated", **few)
     expect(0, "preprocess", tool_data_dir=f"{bucket}/run", format="hermes", output_file=rows)

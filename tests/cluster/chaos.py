@@ -70,13 +70,13 @@ def chaos(cluster, count):
     rival = subprocess.run([*calm, f"{BUCKET}/run"], cwd=cluster.work, capture_output=True, text=True)
     assert rival.returncode == 2 and "is writing here" in rival.stderr, rival.stderr
     at(0.05, "a search actor is killed")
-    cluster.processes("SearchActor")[0][1].kill()
+    cluster.processes("WorkerActor")[0][1].kill()
     at(0.15, "a model replica is killed")
     cluster.processes("ServeReplica")[0][1].kill()
     at(0.25, "the tool service starts to fail")
     service.share = 0.2
     at(0.4, "a worker node is killed")
-    lost = cluster.processes("SearchActor")[0][0]
+    lost = cluster.processes("WorkerActor")[0][0]
     assert lost in WORKERS
     cluster.nodes[lost].kill()
     at(0.55, "the tool service recovers")

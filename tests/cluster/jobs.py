@@ -9,7 +9,7 @@ import huggingface_hub
 import pyarrow.fs
 import yaml
 
-from engine.retrieval.options import DEFAULT_MODEL
+from engine.retrieval.settings import DEFAULT_MODEL
 from tests.cluster.nodes import BUCKET, HEAD, WORKERS
 from tests.support.apis import APIS, queries, write_json
 from tests.support.processes import BIN, wait_until

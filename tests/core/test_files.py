@@ -3,10 +3,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.core.concurrency import backoff
 from engine.core.errors import InputError
 from engine.core.files import read_records, read_yaml
 from engine.core.literals import dump, read_literal
-from engine.core.retry import backoff
 
 
 @pytest.mark.parametrize(

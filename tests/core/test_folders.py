@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import engine
-from engine.core import claims
+from engine.core import job_folder as claims
 from engine.core.folder import Folder, StorageError
 from tests.support import scripted
 from tests.support.authors import tool_directory
@@ -134,7 +134,7 @@ def test_every_flag_that_takes_a_place_takes_a_uri_or_refuses_it(cli, s3, tmp_pa
     assert os.listdir() == []
 
 
-HOLD = "import sys; from engine.core import claims, folder; claims.RENEW_SECONDS = 0.1\nwith claims.claimed(folder.Folder(sys.argv[1])): print(flush=True); input()"  # noqa: E501
+HOLD = "import sys; from engine.core import job_folder as claims, folder; claims.RENEW_SECONDS = 0.1\nwith claims.claimed(folder.Folder(sys.argv[1])): print(flush=True); input()"  # noqa: E501
 
 
 @pytest.fixture

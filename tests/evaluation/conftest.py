@@ -11,7 +11,7 @@ def no_judge_in_the_environment(monkeypatch):
 @pytest.fixture
 def judged(tmp_path):
     """`judged(server, *runs, **settings)` evaluates in this process, into `tmp_path/out`."""
-    from engine.distributed.evaluation import evaluate
+    from engine.api import evaluate
 
     def run(server, *runs, **settings):
         judge = {"judge_model": "judge", "base_url": server.url, "max_retries": 0} if server else {}

@@ -44,7 +44,7 @@ def run(cli, tmp_path):
             if content:
                 (tmp_path / name).write_text(json.dumps(content))
                 flags += (f"--{name}", tmp_path / name)
-        return cli("evaluate", "calls", *flags)
+        return cli("evaluate", "calls", *flags, *([] if "--ray_address" in flags else ["--local"]))
 
     return start
 
@@ -134,7 +134,7 @@ def test_python_tools_can_give_the_functions(run, serve, tmp_path):
         ("x", [], "b: expected a model's settings"),
         ({"format": "hermes"}, [], "b: --model_path is needed"),
         ({}, ["--today", "2026-01-01"], "--today need --cases"),
-        ({}, ["--today", "soon"], "invalid date value"),
+        ({}, ["--today", "soon"], "today: Input should be a valid date"),
         ({}, ["--cases", BUNDLED_CASES], "case 1: it has no `tools`, and no functions are given"),
     ],
 )
@@ -142,3 +142,26 @@ def test_bad_input_gives_one_line_before_any_request(run, serve, entry, flags, c
     server = serve(oracle())
     code, _, err = run({"a": chat(server), "b": entry}, *flags)
     assert code == 2 and cause in err and err.count("\n") == 1 and not server.bodies
+
+
+def test_it_runs_on_ray_and_a_rerun_asks_only_for_what_is_missing(cli, serve, tmp_path):
+    down = {"Start"}
+
+    def handle(body):
+        refused = body["messages"][-1]["content"].split()[0] in down
+        return (400, {"error": {"message": "no"}}, {}) if refused else chat_reply(content="No.")
+
+    cases = [{"question": text, "tool_calls": [], "tools": [{"name": "f"}]} for text in ("Why?", "Start it.")]
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    first, other = serve(handle), serve(handle)
+
+    def right(server, *flags):
+        flags += "--backbone_model", "chatgpt_function", "--base_url", server.url, "--cases", tmp_path / "cases.json"
+        return json.loads(cli("evaluate", "calls", *flags, "--output", tmp_path / "out", "--json")[1])["rows"][0][
+            "right"
+        ]
+
+    assert right(first, "--ray_address", "local") == 1
+    down.clear()
+    assert (right(first, "--local"), len(first.bodies)) == (2, 3)
+    assert (right(other, "--local"), len(other.bodies)) == (2, 2)

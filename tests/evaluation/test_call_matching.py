@@ -1,4 +1,3 @@
-import asyncio
 import json
 from collections import Counter
 
@@ -7,11 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.core.errors import InputError
-from engine.core.messages import Call, Message
-from engine.core.model import Completion
+from engine.core.model import Call, Completion, Message
 from engine.core.tools import ToolSpec
-from engine.evaluation.calls.cases import BUNDLED_CASES, BUNDLED_FUNCTIONS, CallCase, read_cases, read_functions
-from engine.evaluation.calls.matching import match
+from engine.evaluation.calls.cases import BUNDLED_CASES, BUNDLED_FUNCTIONS, CallCase, match, read_cases, read_functions
 from engine.formats.dialects import HERMES, parse_calls
 from tests.support.scripted import answer, call, reply
 
@@ -22,7 +19,7 @@ BREST, OBAN = call("tide", port="Brest"), call("tide", port="Oban")
 
 
 def outcome(expected, completion, equivalent=None):
-    return asyncio.run(match(CallCase("1", "?", tuple(expected), (TIDE, WIND)), completion, equivalent))
+    return match(CallCase("1", "?", tuple(expected), (TIDE, WIND)), completion, equivalent)
 
 
 def said(text, **flags):
@@ -89,7 +86,7 @@ def test_calls_match_exactly_when_they_are_the_same_in_some_order(expected, data
 def test_the_judge_sees_only_inexact_calls_and_each_may_stand_for_one():
     asked = []
 
-    async def contains(case, expected, made):
+    def contains(expected, made):
         asked.append((expected, made))
         return expected.values()["port"] in made.values()["port"]
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from engine.evaluation import panel
+from engine.evaluation import grading as panel
 from engine.evaluation.results import Tally
 from tests.evaluation.scripted import asked, echo, final_answers, save, save_run, verdict
 from tests.support.processes import free_port, wait_until
@@ -205,7 +205,7 @@ def test_calls_are_spaced_by_the_rate_limit(judged, monkeypatch, tmp_path):
     waits, sleep = [], asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
     judged(None, save_run(tmp_path / "m", "abcd"), evaluator=lambda question: "Solved", requests_per_minute=0.1)
-    assert waits == pytest.approx([0, 600, 1200, 1800], abs=30)
+    assert [max(wait, 0) for wait in waits] == pytest.approx([0, 600, 600, 600], abs=30)
 
 
 def test_killed_and_resumed(judged, serve, tmp_path):

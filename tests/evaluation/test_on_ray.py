@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from engine.distributed.cluster import ray_session
+from engine.cluster.session import ray_session
 from engine.evaluation.results import Tally
 from tests.evaluation import scripted
 from tests.evaluation.scripted import echo, save_run

@@ -6,8 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 import engine.evaluation.page
-from engine.evaluation.page import render
-from engine.evaluation.results import Rate, Results, Row, Score, Step, Tally
+from engine.core.trajectory import TreeRow
+from engine.evaluation.page.document import render
+from engine.evaluation.results import Rate, Results, Row, Score, Tally
 from tests.support.browser import chromium
 from tests.support.reports import attempt, results
 
@@ -103,7 +104,7 @@ def test_the_keyboard_leads_from_a_cause_to_a_querys_tree_and_back(show):
 
 def test_markup_is_shown_as_text_everywhere(show):
     shown = results({MARKUP: (5, 10), "other": (2, 20)}, subsets=(MARKUP, "b", "c"), size=1)
-    step = Step(parent=None, thought=MARKUP, name=MARKUP, arguments=MARKUP, observation=MARKUP, code=11)
+    step = TreeRow(id=0, parent=None, thought=MARKUP, name=MARKUP, arguments=MARKUP, observation=MARKUP, code=11)
     texts = dict.fromkeys(["query", "final_answer", "reason", "cause"], MARKUP)
     row = replace(shown.rows[0], judge=MARKUP, failures={MARKUP: 1})
     page = show(
@@ -161,7 +162,9 @@ def contrast(*colours):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_a_narrow_screen_scrolls_only_down_and_stays_legible(show, scheme):
     shown = results({f"{number}-{'long' * 15}": (number, 3**number) for number in range(10)}, size=2)
-    chain = tuple(Step(parent=index - 1 if index else None, name="f", observation="x" * 600) for index in range(300))
+    chain = tuple(
+        TreeRow(id=index, parent=index - 1 if index else None, name="f", observation="x" * 600) for index in range(300)
+    )
     shown = replace(shown, queries=(replace(shown.queries[0], tree=chain), *shown.queries[1:]))
     page = show(shown, viewport={"width": 340, "height": 700}, color_scheme=scheme)
     assert page.evaluate("document.documentElement.scrollWidth") <= 340

@@ -31,7 +31,7 @@ def infer(folder, words, **settings):
 
 def test_exact_scores_need_no_judge(judged, tmp_path):
     run = infer(tmp_path / "run", ["Solved", "Solved", "wrong", "quit", "fail", "Solved"])
-    for name in ("q_5_CoT@1.json", "records/q_5.json"):
+    for name in ("q_5_CoT@1.json", "records/q_5.json", "trajectories/q_5.json"):
         (run / name).unlink()
     results = judged(None, run, price="run=1000,5000")
     row = results.rows[0]

@@ -5,7 +5,8 @@ import pytest
 
 from engine import InputError
 from engine.toolbench.converted import convert, read_converted
-from engine.toolbench.leaderboard import read_leaderboard
+from engine.toolbench.importer import import_answer
+from engine.toolbench.subsets import read_leaderboard
 from tests.evaluation.scripted import TOOLS, asked, converted, echo, save, save_run, verdict
 from tests.support.servers import tool_call
 
@@ -112,7 +113,7 @@ def test_tool_calls_beside_a_null_function_call_are_steps():
 
     def steps(history):
         generation = {"valid_data": True, "final_answer": "", "query": "q", "function": TOOLS}
-        answer = convert({"answer_generation": generation | {"train_messages": [history]}}, "m")
+        answer = convert(import_answer({"answer_generation": generation | {"train_messages": [history]}}))
         return [(turn.name, turn.message["response"]) for turn in answer.turns]
 
     assert steps(history) == [("tide", "noon")]

@@ -5,21 +5,15 @@ import torch
 
 from engine.core.errors import InputError
 from engine.core.literals import dump
-from engine.core.messages import Call, Message, assistant
-from engine.core.model import Request
+from engine.core.model import Call, Message, Request, assistant
 from engine.core.tools import ToolSpec
-from engine.formats.base import FormatOptions
+from engine.formats.base import FormatOptions, left_open, read_reply
 from engine.formats.dialects import DIALECTS, parse_calls
-from engine.formats.native import Native
-from engine.formats.probing import NoTools
-from engine.formats.reasoning import left_open, read_reply
-from engine.models.local.constraint import Grammars
-from engine.models.local.generation import Generation
-from engine.models.local.sampling import Sampler
+from engine.formats.native import Native, NoTools
+from engine.inference.plan import Settings
+from engine.models.local.generation import Generation, Grammars, Sampler
+from engine.models.plan import plan_prompts
 from engine.models.text import TextModel, TextRequest
-from engine.runs.assembly import settle
-from engine.runs.plan import Plan
-from engine.runs.settings import Settings
 from tests.support.scripted import Texts
 from tests.support.searching import OWN, run_search
 from tests.support.templates import carrying, family
@@ -206,7 +200,7 @@ def test_a_response_template_that_the_model_ships_is_used():
 def test_auto_refuses_a_tool_template_that_it_cannot_read(tmp_path):
     carrying(UNREADABLE).hf.save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"cannot read.*chatgpt_function"):
-        settle(Plan(settings=Settings(model_path=tmp_path), pack=OWN, backbone="toolllama", format="auto"))
+        plan_prompts(Settings(model_path=tmp_path), OWN)
 
 
 @pytest.mark.parametrize("name", ["smollm2", "gemma3"])

@@ -5,20 +5,17 @@ import functools
 import pytest
 import torch
 
-from engine.core.messages import Call, assistant
-from engine.core.model import Request
-from engine.core.validation import check_arguments
+from engine.core.calls import check_arguments
+from engine.core.model import Call, Request, assistant
 from engine.formats.base import FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
-from engine.models.local.constraint import Grammars
-from engine.models.local.generation import Generation
-from engine.models.local.sampling import Sampler
+from engine.inference.plan import Settings
+from engine.inference.sources import plan_tools
+from engine.inference.tasks import resolve_tasks
+from engine.models.local.generation import Generation, Grammars, Sampler
 from engine.models.text import TextRequest
-from engine.runs.plan import plan_tools
-from engine.runs.settings import Settings
-from engine.runs.tasks import resolve_tasks
 from engine.toolbench.queries import read_queries
 from tests.support.scripted import tide
 from tests.support.searching import PACK, toolbox

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.core.literals import dump
-from engine.core.messages import Call, assistant
-from engine.formats.base import FormatOptions
+from engine.core.model import Call, assistant
+from engine.formats.base import FormatOptions, read_reply
 from engine.formats.hermes import Hermes
-from engine.formats.reasoning import read_reply
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from tests.support.searching import PACK

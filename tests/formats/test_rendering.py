@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from engine.core.errors import InputError
-from engine.core.messages import Call, Message, assistant
-from engine.core.model import Request
+from engine.core.model import Call, Message, Request, assistant
 from engine.formats.base import FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.pack import load_pack

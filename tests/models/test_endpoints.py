@@ -8,16 +8,16 @@ import pytest
 from jsonschema import Draft202012Validator
 
 import engine
-from engine.core.task import Binding
-from engine.models.remote.schemas import acceptable
-from engine.runs.assembly import build_model
-from engine.runs.plan import Plan, model_fields
-from engine.runs.settings import load_settings
-from engine.tools.simulation import Simulator
-from engine.training.data.preprocess import preprocess
-from engine.training.data.rows import read_rows
+from engine.core.tools import Binding
+from engine.data.preprocess import preprocess
+from engine.data.rows import read_rows
+from engine.inference.plan import Settings
+from engine.models.loading import build_model
+from engine.models.plan import plan_model
+from engine.models.remote.chat import acceptable
+from engine.tools.replay import Simulator
 from tests.support import scripted
-from tests.support.searching import OWN, toolbox
+from tests.support.searching import toolbox
 from tests.support.servers import chat_reply, error, in_turn, tool_call
 
 DFS = "DFS_woFilter_w2"
@@ -181,8 +181,8 @@ def test_a_refused_temperature_is_left_out_from_then_on(ask, serve, tmp_path):
     assert engine.evaluate([tmp_path / "run"], output=tmp_path / "scores", **judge).queries[0].outcome == "solved"
 
     player = serve(picky(lambda body: chat_reply(tool_calls=[tool_call("respond", '{"response": {"at": "noon"}}')])))
-    settings = load_settings({"backbone_model": "chatgpt_function", "base_url": player.url})
-    simulator = Simulator(build_model(Plan(settings=settings, pack=OWN, **model_fields(settings))))
+    settings = Settings.load({"backbone_model": "chatgpt_function", "base_url": player.url})
+    simulator = Simulator(build_model(plan_model(settings)))
     played = asyncio.run(simulator.reply(Binding(toolbox().tools[0], "python", ("tide",)), {}, [], "key"))
     assert json.loads(played.text)["response"] == {"at": "noon"}
 

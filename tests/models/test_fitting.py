@@ -3,9 +3,8 @@ import asyncio
 import pytest
 
 from engine.core.errors import ContextOverflow
-from engine.core.messages import Call, Message, assistant
-from engine.core.model import Request
-from engine.models.fitting import FittedModel
+from engine.core.model import Call, Message, Request, assistant
+from engine.models.loading import FittedModel
 from tests.support.scripted import answer
 from tests.support.searching import PACK
 

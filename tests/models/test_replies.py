@@ -8,17 +8,15 @@ import pytest
 import torch
 import transformers
 
-from engine.core.messages import Call, Message
-from engine.core.model import Request
-from engine.core.validation import flaw
-from engine.formats.base import FormatOptions
+from engine.core.calls import flaw
+from engine.core.model import Call, Message, Request
+from engine.formats.base import THINK, FormatOptions
 from engine.formats.hermes import Hermes
-from engine.formats.reasoning import THINK
 from engine.formats.toolllama import ToolLlama
 from engine.models.local import runtime
-from engine.models.local.sampling import Sampler
+from engine.models.local.generation import Sampler
 from engine.models.text import TextModel, TextRequest
-from engine.toolbench.histories import read_steps
+from engine.toolbench.importer import read_steps
 from tests.models.test_local import SYSTEM, running
 from tests.support.scripted import Texts
 from tests.support.searching import OWN, PACK, toolbox
@@ -79,12 +77,12 @@ def test_a_valid_reply_is_never_changed(wanting, text, calls):
 def test_recorded_calls_after_a_thought_of_several_lines_are_never_changed(shared):
     steps = [step for path in (shared / "data/toolbench/answer").rglob("*.json") for step in read_steps(str(path))]
     format, several_lines = ToolLlama(PACK, FormatOptions()), 0
-    for step in steps:
-        if not step.reply.calls or flaw(step.reply.calls, step.request.tools):
+    for request, said in steps:
+        if not said.calls or flaw(said.calls, request.tools):
             continue
-        reply = format.supervise(replace(step.reply, content=f"{step.reply.content or 'I go on.'}\n\n1. Call it."))
+        reply = format.supervise(replace(said, content=f"{said.content or 'I go on.'}\n\n1. Call it."))
         message = format.parse(reply).message
-        completion = asyncio.run(TextModel(Texts(reply), format, constrain=True).complete(step.request))
+        completion = asyncio.run(TextModel(Texts(reply), format, constrain=True).complete(request))
         assert (completion.message, completion.repaired) == (message, False)
         several_lines += "\n" in (message.content or "")
     assert several_lines > 10

@@ -14,10 +14,10 @@ from engine.core.errors import InputError
 from engine.models.local.fused import kernel
 from engine.models.local.fused.runner import FusedRunner
 from engine.models.local.linear import HalfStoredLinear, fast_linear
-from engine.models.local.lookup import look_up
 from engine.models.local.packed import PackedRunner
 from engine.models.local.runner import Feed
-from engine.models.local.selection import choose_runner
+from engine.models.local.runtime import choose_runner
+from engine.models.local.scheduler import look_up
 from tests.support.tiny import FUSED_SIZES, plain_model, save_tiny
 
 TOKENS = torch.randint(0, 1001, (3, 300), generator=torch.Generator().manual_seed(0))

@@ -7,7 +7,7 @@ from tests.support.apis import APIS, queries, save_tiny_encoder, write_json
 
 @pytest.fixture(autouse=True)
 def own_index_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.retrieval.store.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("engine.retrieval.index.cache_folder", lambda name: tmp_path / name)
 
 
 @pytest.fixture

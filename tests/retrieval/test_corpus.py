@@ -4,10 +4,9 @@ import json
 import pytest
 
 from engine.core.errors import InputError
-from engine.retrieval.corpus import read_corpus
-from engine.retrieval.documents import Document, render
-from engine.retrieval.options import MARKER, resolve_options
-from engine.retrieval.text import MAX_PARTS, parts
+from engine.retrieval.documents import Document, read_corpus, render
+from engine.retrieval.lexical import MAX_PARTS, parts
+from engine.retrieval.settings import MARKER, IndexSettings, plan_retriever
 from tests.support.apis import APIS, api, queries, save_tiny_encoder, write_json
 
 
@@ -89,15 +88,19 @@ def test_toolbenchs_text():
 
 def test_a_model_gets_the_text_that_it_was_trained_on(tmp_path):
     folder = save_tiny_encoder(tmp_path / "model")
-    assert (resolve_options().style, resolve_options(folder).style) == ("plain", "toolbench")
+
+    def planned(**given):
+        return plan_retriever(IndexSettings(retrieval_model_path=folder, **given))
+
+    assert (plan_retriever(IndexSettings()).style, planned().style) == ("plain", "toolbench")
     write_json(tmp_path / "model" / MARKER, {"toolgrove_retriever": 1, "document_text": "plain"})
-    assert (resolve_options(folder).style, resolve_options(folder, style="toolbench").style) == ("plain", "toolbench")
-    before = resolve_options(folder).identity
+    assert (planned().style, planned(document_text="toolbench").style) == ("plain", "toolbench")
+    before = planned().identity
     write_json(tmp_path / "model/1_Pooling/config.json", {"pooling_mode": "cls"})
-    assert resolve_options(folder).identity != before
+    assert planned().identity != before
     write_json(tmp_path / "model" / MARKER, {"toolgrove_retriever": 2})
     with pytest.raises(InputError, match="--document_text"):
-        resolve_options(folder)
+        planned()
 
 
 def test_a_question_is_cut_into_its_requests_and_loses_no_word():

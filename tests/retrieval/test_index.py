@@ -1,14 +1,15 @@
 import importlib.metadata
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from engine.core.errors import InputError
-from engine.retrieval import store, vectors
-from engine.retrieval.store import IndexStore
-from engine.retrieval.vectors import VectorIndex
+from engine.retrieval import index as store
+from engine.retrieval import index as vectors
+from engine.retrieval.index import IndexStore, VectorIndex
 from tests.support.apis import APIS, write_json
 
 
@@ -21,7 +22,8 @@ class Watched:
 
     def __call__(self, *texts):
         self.asked.clear()
-        result = self.store.embedded(texts, lambda new: self.asked.extend(new) or self.vectors(new))
+        vectors, fresh, path = self.store.embedded(texts, lambda new: self.asked.extend(new) or self.vectors(new))
+        result = SimpleNamespace(vectors=vectors, fresh=fresh, path=path)
         assert (result.vectors == self.vectors(texts)).all()
         return result
 

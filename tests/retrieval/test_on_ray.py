@@ -8,18 +8,17 @@ import numpy as np
 import psutil
 import pytest
 
+from engine.cluster.deployments import http_proxy
+from engine.cluster.retriever import ROUTE, deployed_retriever
+from engine.cluster.session import ray_session
 from engine.core.errors import InputError
-from engine.distributed.cluster import ray_session
-from engine.distributed.replicas import http_proxy
-from engine.distributed.retriever import deployed_retriever
-from engine.retrieval.corpus import read_corpus
-from engine.retrieval.documents import render
+from engine.retrieval.documents import read_corpus, render
 from engine.retrieval.encoder import Encoder
 from engine.retrieval.index import build_index, load_encoder
 from engine.retrieval.lookup import Lookup
-from engine.retrieval.options import resolve_options
-from engine.retrieval.route import ROUTE
+from engine.retrieval.settings import IndexSettings, plan_retriever
 from engine.web.guards import MAX_BODY_BYTES
+from engine.web.options import Address
 from tests.support.apis import APIS, QUESTIONS, api, write_json
 from tests.support.tiny import SMALL
 
@@ -32,7 +31,9 @@ def url():
 
 def indexed(path, apis):
     """Embedded in this process, which spares starting an actor."""
-    build_index(read_corpus([str(write_json(path, apis))], (), pytest.fail), resolve_options(), None, pytest.fail)
+    build_index(
+        read_corpus([str(write_json(path, apis))], (), pytest.fail), plan_retriever(IndexSettings()), None, pytest.fail
+    )
     return path
 
 
@@ -42,20 +43,25 @@ def test_ray_data_gives_each_document_its_own_vector(cli, tmp_path, tiny):
     corpus = write_json(tmp_path / "many.json", apis)
     code, out, err = cli("retriever", "index", "--corpus", corpus, "--retrieval_model_path", tiny)
     assert (code, json.loads(out)["embedded"]) == (0, 600), err
-    index = build_index(read_corpus([str(corpus)], (), pytest.fail), resolve_options(tiny), None, pytest.fail)
+    index = build_index(
+        read_corpus([str(corpus)], (), pytest.fail),
+        plan_retriever(IndexSettings(retrieval_model_path=tiny)),
+        None,
+        pytest.fail,
+    )
     here = load_encoder(index.options).documents([render(document, "toolbench") for document in index.documents])
     assert index.fresh == 0 and np.allclose(index.vectors, here, atol=1e-5)
 
 
 def test_the_deployment_batches_and_answers_as_a_local_search_does(corpus, url):
-    index = build_index(read_corpus([str(corpus)], (), pytest.fail), resolve_options(), None, pytest.fail)
+    index = build_index(read_corpus([str(corpus)], (), pytest.fail), plan_retriever(IndexSettings()), None, pytest.fail)
     lookups = [Lookup(question, 1 + at % 4, ("Beds",) * (at % 2)) for at, (question, _) in enumerate(QUESTIONS * 8)]
     expected = [[hit.document for hit in hits] for hits in index.searcher().search(lookups)]
 
     async def together(retriever):
         return await asyncio.gather(*map(retriever.retrieve, [Lookup(" "), *lookups]), return_exceptions=True)
 
-    with deployed_retriever(index, "test", route=ROUTE) as retriever, httpx.Client(trust_env=False) as client:
+    with deployed_retriever(index, "test", http=Address()) as retriever, httpx.Client(trust_env=False) as client:
         refusal, *found = asyncio.run(together(retriever))
         assert isinstance(refusal, InputError) and [[hit.document for hit in hits] for hits in found] == expected
         counts = retriever.handle.counts.remote().result()
@@ -81,12 +87,12 @@ def test_the_command_serves_until_it_is_stopped(cli, tmp_path, url, monkeypatch)
     replies, allowed = [], {"Authorization": "Bearer a-token-of-some-length"}
     monkeypatch.setenv("TOOLGROVE_TOKEN", "a-token-of-some-length")
 
-    def visit(_):
+    def visit(*_):
         for headers in (allowed, {}, allowed | {"Origin": "http://other.example"}):
             replies.append(httpx.post(url, json={"query": QUESTIONS[0][0], "top_k": 3}, headers=headers))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("engine.cli.retriever.wait_at", visit)
+    monkeypatch.setattr("engine.cli.serve.wait_at", visit)
     code, _, err = cli("retriever", "serve", "--corpus", indexed(tmp_path / "c.json", APIS))
     assert (code, [reply.status_code for reply in replies]) == (0, [200, 401, 403]), err
     assert len(replies[0].json()["hits"]) == 3

@@ -90,7 +90,7 @@ def test_an_openapi_spec_and_an_mcp_server_are_searched_beside_toolbench_apis(se
     [
         ((), "give one question"),
         (("--question", " "), "the question is blank"),
-        (("--question", "q", "--top_k", "0"), "--top_k/--retrieved_api_nums: expected a whole number from 1"),
+        (("--question", "q", "--top_k", "0"), "top_k: Input should be greater than or equal to 1"),
         (("--question", "q", "--excluded_tools", "Weather/Harbour"), "'Weather/Harbour' is not in the corpus"),
         (("--question", "q", "--retrieval_model_path", "./absent"), "./absent: no such model folder"),
         (("absent.tsv", "--question", "q"), "absent.tsv: No such file"),

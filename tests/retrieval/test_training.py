@@ -10,8 +10,7 @@ from engine.retrieval.documents import Document, render
 from engine.retrieval.encoder import Encoder
 from engine.retrieval.examples import Batch, Examples, read_folder, set_aside
 from engine.retrieval.training import ContrastiveLoss, Training
-from engine.toolbench.corpus import read_rows
-from engine.toolbench.relevance import Labelled
+from engine.toolbench.corpus import Labelled, read_rows
 from tests.support.apis import APIS, QUESTIONS, queries, write_json
 
 DOCUMENTS = [Document.parse(entry, "") for entry in APIS]
@@ -143,7 +142,7 @@ def test_a_bad_training_folder_gets_one_line(refused, folder, tiny, name, line, 
 
 
 def test_bad_flags_get_one_line(refused, folder, tiny, tmp_path):
-    assert "--num_epochs: Input should be greater" in refused(*train_flags(folder, tiny), "--num_epochs", 0)
+    assert "num_epochs: Input should be greater" in refused(*train_flags(folder, tiny), "--num_epochs", 0)
     assert "reads at most 512 tokens" in refused(*train_flags(folder, tiny), "--max_seq_length", 513)
     flags = "--query_file", tmp_path / "all.json", "--index_file", write_json(tmp_path / "none.json", [70])
     assert "the test set is empty" in refused("retriever", "prepare", *flags, "--output_dir", tmp_path)

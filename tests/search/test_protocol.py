@@ -10,16 +10,15 @@ from hypothesis import strategies as st
 import engine
 from engine.core.literals import dump
 from engine.core.tools import clipped, unwrapped
+from engine.data.preprocess import preprocess
+from engine.data.rows import read_header, read_pairs, read_rows
 from engine.formats.base import FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.native import Native
+from engine.inference.plan import Settings
+from engine.inference.sources import plan_tools
 from engine.models.text import Prompter
-from engine.runs.assembly import settle
-from engine.runs.plan import model_fields, plan_tools
-from engine.runs.settings import load_settings
 from engine.tasks.suites.maths import SUITE
-from engine.training.data.preprocess import preprocess
-from engine.training.data.rows import read_header, read_pairs, read_rows
 from tests.support import scripted
 from tests.support.scripted import Script, answer, call, reply
 from tests.support.searching import OWN
@@ -46,8 +45,7 @@ def search(tmp_path):
 
 
 def planned(**given):
-    settings = load_settings(given)
-    return settle(replace(plan_tools(settings), **model_fields(settings)))
+    return plan_tools(Settings.load(given)).with_model()
 
 
 @pytest.mark.parametrize(

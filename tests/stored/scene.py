@@ -1,9 +1,8 @@
 """The tools, model and settings that the samples were made with. A stored run knows them by their names."""
 
 import engine
-from engine.core.task import Binding
-from engine.core.tools import Effect, ToolSpec
-from engine.tools.recording.store import Key
+from engine.core.tools import Binding, Effect, ToolSpec
+from engine.tools.recording import Key
 from tests.support.scripted import answer, call, reply
 
 QUERIES = [

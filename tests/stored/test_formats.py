@@ -1,6 +1,6 @@
 """What an earlier release stored still opens.
 
-The files under `v1` were written by release 0.1.0, and are never written again. A format's next version gets a folder
+The files under `v1` were written by release 0.1.0, and are never written again. A new format or version gets a folder
 beside it. Where Toolgrove only writes a format, today's file must keep every field of the stored one.
 """
 
@@ -14,21 +14,21 @@ import pyarrow.parquet
 import pytest
 
 import engine
+from engine.api import generate
 from engine.core.files import read_yaml
 from engine.core.folder import Folder
-from engine.distributed.generation import generate
-from engine.evaluation.rescoring import rescore
+from engine.data.rows import read_header, read_pairs, read_rows
+from engine.evaluation.verdict_files import rescore
 from engine.formats.pack import load_pack
-from engine.models.export import read_card
-from engine.retrieval.options import resolve_options
-from engine.retrieval.store import IndexStore
-from engine.runs.settings import load_settings
-from engine.tools.recording.store import Recording
-from engine.training.data.rows import read_header, read_pairs, read_rows
-from engine.training.output import Output
-from engine.tuning.outcome import _table
-from engine.tuning.store import SweepStore
+from engine.inference.plan import Settings
+from engine.models.checkpoint import read_card
+from engine.retrieval.index import IndexStore
+from engine.retrieval.settings import IndexSettings, plan_retriever
+from engine.toolbench.answers import answer_file
+from engine.tools.recording import Recording
+from engine.training.output import TrainingFolder
 from engine.tuning.sweep import Sweep
+from engine.tuning.trials import SweepFolder, _table
 from tests.stored import scene
 from tests.support.authors import Author, tool_directory
 from tests.support.servers import chat_reply, tool_call
@@ -79,6 +79,14 @@ def test_a_run_resumes_from_its_records_and_its_journal(stored):
     assert run.answer("tide") == load(V1 / "run/tide_CoT@1.json")
 
 
+def test_a_trajectory_opens_whole_and_gives_its_export():
+    folder = V1.with_name("trajectory-1")
+    trajectory = engine.Trajectory.decode(load(folder / "trajectory.json"))
+    assert [node.end for node in trajectory.nodes if node.end] == ["depth", "depth", "gave_up", "answer"]
+    assert_keeps(json.loads(trajectory.encode()), load(folder / "trajectory.json"))
+    assert answer_file(trajectory) == load(folder / "export.json")
+
+
 def test_a_run_summary_keeps_its_columns(stored):
     scene.infer(stored / "run", prompt_pack=PACK)
     new, old = stored / "run/summary.parquet", V1 / "run/summary.parquet"
@@ -100,14 +108,16 @@ def test_a_recording_replays(stored):
 
 
 def test_an_index_gives_its_vectors(stored):
-    found = IndexStore(str(stored / "index"), "encoder", pytest.fail).embedded(["depth", "tide"], pytest.fail)
-    assert (found.vectors.tolist(), found.fresh) == ([[5, 0.5], [4, 0.5]], 0)
+    vectors, fresh, _ = IndexStore(str(stored / "index"), "encoder", pytest.fail).embedded(
+        ["depth", "tide"], pytest.fail
+    )
+    assert (vectors.tolist(), fresh) == ([[5, 0.5], [4, 0.5]], 0)
 
 
 def test_a_trained_retriever_says_what_it_embeds(stored):
     for name in ("config.json", "model.safetensors"):
         (stored / "retriever" / name).touch()
-    assert resolve_options(str(stored / "retriever")).style == "plain"
+    assert plan_retriever(IndexSettings(retrieval_model_path=stored / "retriever")).style == "plain"
 
 
 def test_verdicts_are_reused_and_results_keep_their_fields(stored, serve):
@@ -141,7 +151,7 @@ def test_call_results_keep_their_fields(cli, serve, tmp_path):
     case["tools"] = [{"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}}}}]
     (tmp_path / "cases.json").write_text(json.dumps(case))
     model = serve(lambda body: chat_reply(tool_calls=[tool_call("tide", '{"port": "Tromsø"}')]))
-    flags = "--backbone_model", "chatgpt_function", "--base_url", model.url, "--chatgpt_model", "pilot"
+    flags = "--backbone_model", "chatgpt_function", "--base_url", model.url, "--chatgpt_model", "pilot", "--local"
     assert cli("evaluate", "calls", "--cases", tmp_path / "cases.json", "--output", tmp_path, *flags)[0] == 0
     assert_keeps(load(tmp_path / "calls.json"), load(V1 / "calls/calls.json"))
     assert_same_schema(tmp_path / "calls.parquet", V1 / "calls/calls.parquet")
@@ -173,7 +183,7 @@ def test_training_files_give_their_rows_and_pairs():
 
 
 def test_a_training_manifest_gives_its_checkpoint_and_result(stored):
-    output, manifest = Output(str(stored / "model")), load(V1 / "model/training.json")
+    output, manifest = TrainingFolder(str(stored / "model")), load(V1 / "model/training.json")
     assert output.latest() == "step-1"
     for name in manifest["files"]:
         (stored / "model" / name).touch()
@@ -182,15 +192,15 @@ def test_a_training_manifest_gives_its_checkpoint_and_result(stored):
 
 
 def test_a_model_card_and_its_pack_set_up_a_run():
-    settings = load_settings({"model_path": V1 / "model"})
+    settings = Settings.load({"model_path": V1 / "model"})
     assert (settings.format, settings.max_sequence_length) == ("toolllama", 4096)
     assert read_card(str(V1 / "model")).rope["rope_parameters"]["factor"] == 2
     assert_keeps(load_pack(settings.prompt_pack).model_dump(mode="json"), read_yaml(PACK))
 
 
 def test_a_sweep_resumes_with_its_trials(stored):
-    store = SweepStore(str(stored / "sweep"))
-    with pytest.raises(engine.InputError, match="differs in space"):
+    store = SweepFolder(str(stored / "sweep"))
+    with pytest.raises(engine.InputError, match="space was"):
         store.open(Sweep(infer={}, space={"temperature": [0.1]}, asha={"first": 1}).identity(), overwrite=False)
     store.open(Sweep(infer={}, space={"temperature": [0.9]}, asha={"first": 1}).identity(), overwrite=False)
     defaults, tried = store.trials()

@@ -6,8 +6,8 @@ from contextlib import nullcontext, suppress
 from itertools import count
 
 import engine
-from engine.core.stores.disk import Disk
-from engine.runs import prepare
+from engine.core.stores import Disk
+from engine.inference import job as prepare
 from tests.support.scripted import answer, call, give_up, reply, tide
 
 QUERIES = ["a", "b", "c"]

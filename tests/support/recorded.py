@@ -6,8 +6,7 @@ from collections import namedtuple
 from unittest.mock import patch
 
 from engine import Call, Completion, Message
-from engine.core.task import Task
-from engine.core.tools import FINISH, Code, Observation, ToolSpec
+from engine.core.tools import FINISH, Code, Observation, Task, ToolSpec
 from engine.search import strategies
 from tests.support.scripted import Script
 from tests.support.searching import run_search

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from engine.core.trajectory import TreeRow
 from engine.evaluation import stats
 from engine.evaluation.results import (
     Agreement,
@@ -13,17 +14,18 @@ from engine.evaluation.results import (
     Row,
     Score,
     Spend,
-    Step,
     Tally,
 )
 
 #: The first call is given up, and the second leads to the answer.
 TREE = (
-    Step(parent=None, thought="I look up the tide.", chosen=True),
-    Step(parent=0, name="tide", arguments='{"port": "Atlantis"}', observation="no such port", code=11),
-    Step(parent=1, name="Finish", arguments='{"return_type": "give_up_and_restart"}', code=4),
-    Step(parent=0, name="tide", arguments='{"port": "Brest"}', observation="high at noon", code=0, chosen=True),
-    Step(parent=3, name="Finish", arguments='{"final_answer": "At noon."}', code=3, chosen=True),
+    TreeRow(id=0, parent=None, thought="I look up the tide.", chosen=True),
+    TreeRow(id=1, parent=0, name="tide", arguments='{"port": "Atlantis"}', observation="no such port", code=11),
+    TreeRow(id=2, parent=1, name="Finish", arguments='{"return_type": "give_up_and_restart"}', code=4),
+    TreeRow(
+        id=3, parent=0, name="tide", arguments='{"port": "Brest"}', observation="high at noon", code=0, chosen=True
+    ),
+    TreeRow(id=4, parent=3, name="Finish", arguments='{"final_answer": "At noon."}', code=3, chosen=True),
 )
 
 

@@ -1,9 +1,9 @@
 import asyncio
 
-from engine.core.task import Binding, Task
+from engine.core.tools import Binding, Task
 from engine.formats.pack import load_pack
-from engine.search.budget import Budget
-from engine.search.expand import Rules, Search
+from engine.search.expand import Search
+from engine.search.rules import Budget, Rules
 from engine.search.strategies import solve, strategy_for
 from engine.toolbench.answers import answer_file
 from engine.tools.python import PythonTools
@@ -21,9 +21,9 @@ def toolbox(*functions, timeout=5):
 
 
 def run_search(model, method="DFS_woFilter_w2", *, environment=None, task=None, pack=PACK, budget=None, **rules):
-    """Returns the search, its outcome and its answer file."""
+    """Returns the search, its trajectory and its answer file."""
     task = task or Task("7", "When is high tide?", ())
     search = Search(task, model, environment or toolbox(), pack, Rules(budget=Budget(**budget or {}), **rules))
     strategy = strategy_for(method)
     outcome = asyncio.run(solve(search, strategy))
-    return search, outcome, answer_file(search, strategy, outcome)
+    return search, outcome, answer_file(outcome)

@@ -14,6 +14,7 @@ import httpx
 from engine import Call, Completion, Message, observation
 from engine.core.errors import Outage
 from engine.core.model import Usage
+from engine.inference.plan import Settings
 
 __all__ = ["echo", "tide"]
 
@@ -87,16 +88,17 @@ async def _hold(marker):
 @contextmanager
 def service(model=None, **given):
     """A client of the service, which runs on a thread. `given` are settings and the service's options."""
-    from engine.runs.settings import load_settings
+    from engine.web.agent import plan_service
     from engine.web.app import build_app
     from engine.web.options import ServeOptions
-    from engine.web.plan import plan_service
     from engine.web.service import Service
     from tests.support.harbour import serving
 
     own = {name: value for name, value in given.items() if name not in ServeOptions.model_fields}
     defaults = {"backbone_model": Guide, "tools": [echo, tide], "method": "DFS_woFilter_w2", "openai_key": KEY}
-    planned, corpus = plan_service(load_settings(defaults | own), ServeOptions.load(given))
+    planned, corpus = plan_service(
+        Settings.load(defaults | own), ServeOptions.load({name: given[name] for name in given.keys() - own})
+    )
     retriever = corpus and corpus.index().searcher()
     app = build_app(Service(planned, model or Guide(), retriever, slots=given.get("num_thread", 16)))
     with serving(app) as url, httpx.Client(base_url=url, timeout=60) as client:

@@ -8,13 +8,13 @@ import tokenizers
 import torch
 import transformers
 
-from engine.core.task import derive_seed
+from engine.core.tools import derive_seed
+from engine.data.rows import Header
 from engine.formats.pack import load_pack
-from engine.training.batches import plan_steps
-from engine.training.data.rows import Header
+from engine.training.loop import plan_steps
 from engine.training.plan import make_plan
 from engine.training.samples import read_blocks
-from engine.training.settings import load_settings
+from engine.training.settings import TrainSettings
 from engine.training.zero import warmup_steps
 from tests.support.tiny import ARCHITECTURES
 
@@ -64,7 +64,7 @@ def write_paths(path, trees=11, kind="rows"):
 
 
 def planned(**settings):
-    plan = make_plan(load_settings(settings))
+    plan = make_plan(TrainSettings.load(settings))
     tables = ([plan.tokenising.table(block) for block in read_blocks(path, plan.kind)] for path in plan.files)
     return plan, plan.corpus(*tables)
 

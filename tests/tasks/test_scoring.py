@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from engine.core.trajectory import Score
 from engine.tasks.agents import score_agent
-from engine.tasks.scoring import Score, score
+from engine.tasks.scoring import score
 from engine.tasks.suite import Case, Step, Suite
-from engine.tools.marks import observation
+from engine.tools.function import observation
 from engine.tools.tool import Tool
 
 CASE = Case("?", answer="12", state=["x"], steps=[Step("a"), Step("b")])

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from engine import Case, infer
-from engine.tasks.scoring import score
-from engine.tasks.stating import states
+from engine.tasks.scoring import score, states
 from tests.support import scripted
 from tests.support.scripted import Script, answer
 

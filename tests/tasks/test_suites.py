@@ -9,12 +9,11 @@ from dataclasses import replace
 import pytest
 
 from engine.core.errors import InputError
+from engine.core.trajectory import Score
 from engine.formats.pack import load_pack
 from engine.tasks.agents import score_agent
-from engine.tasks.prompt import suite_pack, worked
-from engine.tasks.registry import BUILT_IN, load_suite
-from engine.tasks.scoring import Score, read_state, score
-from engine.tasks.suite import Case, Step, Suite
+from engine.tasks.scoring import read_state, score
+from engine.tasks.suite import BUILT_IN, Case, Step, Suite, load_suite, suite_pack, worked
 from engine.tools.tool import Tool
 
 every_suite = pytest.mark.parametrize("name", BUILT_IN)
@@ -48,7 +47,7 @@ def test_cases_are_distinct_seeded_and_never_an_example(name):
 
 
 def test_another_process_draws_the_same_cases():
-    code = "from engine.tasks.registry import *; print(ascii([load_suite(name).cases() for name in BUILT_IN]))"
+    code = "from engine.tasks.suite import *; print(ascii([load_suite(name).cases() for name in BUILT_IN]))"
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
     assert printed.strip() == ascii([load_suite(name).cases() for name in BUILT_IN])
 
@@ -146,7 +145,7 @@ def test_a_faulty_draw_gives_one_line(draw, cause):
 @pytest.mark.parametrize(
     ("task", "cause"),
     [
-        ("math", "there is no task 'math'; use typewriter-1"),
+        ("math", "'math' is none of the tasks; use typewriter-1"),
         ("json:loads", "loads is not a Suite"),
         ("no.py:x", "no.py"),
     ],

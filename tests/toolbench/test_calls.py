@@ -7,7 +7,7 @@ import pytest
 
 import engine
 from engine.toolbench import service
-from engine.toolbench.replies import error_in, keep_known, observe, response_schema
+from engine.toolbench.service import error_in, keep_known, observe, response_schema
 from tests.support.scripted import Script, answer, call, reply
 from tests.support.servers import in_turn
 
@@ -24,7 +24,7 @@ SEARCH = api("Search", "OTT", {"name": "q", "type": "STRING"}, {"name": "lat", "
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Make these calls. Returns the query's record, and each call's (observation, code)."""
-    monkeypatch.setattr("engine.tools.resending.backoff", lambda *_: 0)
+    monkeypatch.setattr("engine.core.concurrency.backoff", lambda *_: 0)
     monkeypatch.setattr(service, "RATE_LIMIT_PAUSE", 0)
 
     def go(calls=None, apis=(SEARCH,), **settings):
@@ -35,6 +35,7 @@ def run(tmp_path, monkeypatch):
             output_answer_file=tmp_path / "run",
             local=True,
             overwrite=True,
+            forget_calls=True,
             single_chain_max_step=50,
             **settings,
         )
@@ -89,7 +90,7 @@ def test_a_parameter_listed_twice_goes_out_under_its_known_name(run, serve):
 )
 def test_service_failures_have_codes(run, serve, replies, code, requests):
     server = serve(in_turn(*replies))
-    assert run(service_url=server.url)[1][0][1] == code
+    assert run(apis=[SEARCH | {"method": "GET"}], service_url=server.url)[1][0][1] == code
     assert len(server.bodies) == requests
 
 

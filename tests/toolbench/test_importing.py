@@ -5,8 +5,8 @@ import pytest
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.tools import Code
-from engine.toolbench.importing import ADDED, KNOWN, OTHER, PASSING, UNREADABLE, import_replies
-from engine.tools.recording.store import Key, Recording
+from engine.toolbench.recorded_replies import ADDED, KNOWN, OTHER, PASSING, UNREADABLE, import_replies
+from engine.tools.recording import Key, Recording
 
 ADDRESS = ("Sea_Travel", "tides_for_all", "high")
 GOOD = {"error": "", "response": {"high": "06:10"}}

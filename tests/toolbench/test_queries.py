@@ -3,11 +3,10 @@ import json
 import pytest
 
 from engine.core.errors import InputError
-from engine.runs.plan import plan_tools
-from engine.runs.settings import Settings
-from engine.runs.tasks import resolve_tasks
-from engine.toolbench.names import category_folder, identifier, standardize
-from engine.toolbench.queries import parse_queries, read_queries
+from engine.inference.plan import Settings
+from engine.inference.sources import plan_tools
+from engine.inference.tasks import resolve_tasks
+from engine.toolbench.queries import category_folder, identifier, parse_queries, read_queries, standardize
 
 
 def api(name, tool="Harbor", required=(), optional=()):

@@ -11,11 +11,11 @@ import pytest
 
 from engine.core.folder import Folder
 from engine.core.tools import Observation
-from engine.runs.settings import load_settings
-from engine.runs.virtual import plan_virtual
+from engine.inference.plan import Settings
 from engine.toolbench.service import ToolService
-from engine.tools.recording.store import Key, Recording
+from engine.tools.recording import Key, Recording
 from engine.web.guards import Guarded
+from engine.web.tool_service import plan_virtual
 from tests.support.harbour import KEY, serving
 from tests.support.listed import write_json
 from tests.support.scripted import Script, call, reply
@@ -52,9 +52,8 @@ def start(tmp_path, recording):
     with ExitStack() as stack:
 
         def start(model=None, upstream=None, saves=True):
-            settings = load_settings({"backbone_model": Script, "toolbench_key": KEY})
-            options = {"simulates": bool(model), "upstream": upstream, "saves": saves}
-            service = plan_virtual(settings, recording.name, [queries], **options).build(model)
+            settings = Settings.load({"backbone_model": Script, "toolbench_key": KEY, "simulate": bool(model)})
+            service = plan_virtual(settings, recording.name, [queries], upstream, saves).build(model)
             return stack.enter_context(serving(Guarded("/virtual", service.handle, None))) + "/virtual"
 
         yield start

@@ -9,12 +9,11 @@ from itertools import pairwise
 import pytest
 
 from engine import observation
-from engine.core.task import Binding
-from engine.core.tools import Code, Effect, Observation, ToolSpec
+from engine.core.concurrency import LocalPacer
+from engine.core.tools import Binding, Code, Effect, Observation, ToolSpec
 from engine.tools.python import PythonTools
-from engine.tools.rates import LocalPacer, RateLimits, parse_rate
-from engine.tools.sharing import SharedReads
-from engine.tools.toolbox import Toolbox
+from engine.tools.settings import RateLimits, parse_rate
+from engine.tools.toolbox import SharedReads, Toolbox
 from tests.support.searching import toolbox
 
 

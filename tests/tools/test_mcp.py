@@ -10,12 +10,12 @@ from mcp import types
 from mcp.server import Server
 from starlette.responses import Response
 
+from engine.core.calls import check_arguments
 from engine.core.errors import InputError, Outage
 from engine.core.tools import Code, Effect, ToolSpec, Unsent
-from engine.core.validation import check_arguments
 from engine.tools.foreign_schemas import Converter, References
 from engine.tools.mcp import connection
-from engine.tools.mcp.listing import list_mcp
+from engine.tools.mcp.source import list_mcp
 from tests.support import harbour
 from tests.support.harbour import KEY, mcp_server, serving
 from tests.support.listed import call_once, specs, using, write_json
@@ -23,7 +23,7 @@ from tests.support.listed import call_once, specs, using, write_json
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("engine.tools.resending.backoff", lambda *_: 0)
+    monkeypatch.setattr("engine.core.concurrency.backoff", lambda *_: 0)
 
 
 def configured(folder, **servers):
@@ -162,7 +162,7 @@ def test_a_server_that_does_not_start(code, message, monkeypatch):
         ({"mcpServers": {"a": {}}}, "a: expected either a `command` or a `url`"),
         ({"mcpServers": {"a": {"url": "harbour"}}}, "a: url: expected an http"),
         ({"mcpServers": {"a": {"command": "x", "args": "y"}}}, "a: args: Input should be a valid list"),
-        ({"servers": {"a": {"command": "./no-such-program"}}}, "a did not list its tools: FileNotFoundError"),
+        ({"servers": {"a": {"command": "./no-such-program"}}}, "a did not list its tools: .*No such file"),
     ],
 )
 def test_a_bad_config(tmp_path, config, message):

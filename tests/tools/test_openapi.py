@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
+from engine.core.calls import check_arguments
 from engine.core.errors import InputError
 from engine.core.tools import Code, Effect, Unsent
-from engine.core.validation import check_arguments
 from engine.tools.openapi.listing import list_openapi
 from tests.support.harbour import KEY, serving, web_service
 from tests.support.listed import call_once, specs, using, write_json
@@ -135,7 +135,7 @@ def test_limits_of_size_and_time(listing):
 
 
 def test_a_stopped_service_is_an_outage(monkeypatch):
-    monkeypatch.setattr("engine.tools.resending.backoff", lambda *_: 0)
+    monkeypatch.setattr("engine.core.concurrency.backoff", lambda *_: 0)
     with serving(web_service()) as url:
         listing = list_openapi([f"{url}/openapi.json"])
     with pytest.raises(Unsent, match=f"the service at {url} did not answer"):

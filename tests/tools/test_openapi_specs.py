@@ -10,7 +10,7 @@ from engine.core.errors import InputError
 from engine.formats import grammar
 from engine.tools.openapi.listing import list_openapi
 from engine.tools.openapi.operations import Route, Slot
-from engine.tools.openapi.requests import build_request
+from engine.tools.openapi.source import build_request
 from tests.support.harbour import serving, web_service
 from tests.support.listed import specs, write_json
 
@@ -89,7 +89,7 @@ def test_shared_and_cyclic_schemas_stay_small_and_have_a_grammar(tmp_path):
     assert len(json.dumps(tool.parameters)) < 10_000
     Draft202012Validator.check_schema(tool.parameters)
     assert not Draft202012Validator(tool.parameters).is_valid({"a": {"b": 1}})
-    rules = grammar.Rules(None)
+    rules = grammar.GrammarRules(None)
     assert llguidance.LLMatcher.validate_grammar(rules.grammar(rules.json_arguments(tool))) == ""
 
 

@@ -9,9 +9,10 @@ import pydantic
 import pytest
 
 from engine.core.errors import InputError
+from engine.core.plugins import Reference
 from engine.core.tools import Code
-from engine.tools.loading import Reference
-from engine.tools.python import Function, PythonTools
+from engine.tools.function import Function
+from engine.tools.python import PythonTools
 from tests.support.searching import toolbox
 
 

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from engine.core.errors import InputError
 from engine.core.folder import Folder
-from engine.core.task import Binding
-from engine.core.tools import Code, Effect, Observation, ToolSpec
-from engine.tools.recording.replies import Miss, Replies
-from engine.tools.recording.store import Key, Recording
+from engine.core.tools import Binding, Code, Effect, Observation, ToolSpec
+from engine.tools.recording import Key, Recording
+from engine.tools.replay import Miss, Replies
 
 TIDE = Binding(ToolSpec("tide", "High tide.", {"type": "object"}, Effect.READ), "mcp", ("harbour", "tide"))
 

@@ -6,12 +6,10 @@ from jsonschema import Draft202012Validator
 
 from engine.core.errors import Outage
 from engine.core.folder import Folder
-from engine.core.task import Binding
-from engine.core.tools import Observation, ToolSpec
-from engine.toolbench.templates import read_samples, sample_of
-from engine.tools.recording.replies import Replies
-from engine.tools.recording.store import Key, Recording
-from engine.tools.simulation import Simulator
+from engine.core.tools import Binding, Observation, ToolSpec
+from engine.toolbench.schemas import read_samples, sample_of
+from engine.tools.recording import Key, Recording
+from engine.tools.replay import Replies, Simulator
 from tests.support.scripted import Script, call, reply
 
 PARAMETERS = {"properties": {"port": {"type": "string", "description": "The name of a port."}}}

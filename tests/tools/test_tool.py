@@ -10,10 +10,10 @@ import textwrap
 import pytest
 
 from engine import Action, InputError, MultiTool, Observation, Tool, action, observation, tool
+from engine.core.plugins import Reference
 from engine.core.tools import Effect
-from engine.tools.loading import Reference
-from engine.tools.overrides import Overrides
 from engine.tools.python import PythonTools
+from engine.tools.settings import Overrides
 from tests.support.toolfuse_package import PAPER, install_toolfuse
 
 

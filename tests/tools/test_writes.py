@@ -18,7 +18,7 @@ from starlette.responses import Response
 
 import engine
 from engine.core.tools import Code
-from engine.tools.mcp.listing import list_mcp
+from engine.tools.mcp.source import list_mcp
 from tests.support import harbour, scripted
 from tests.support.harbour import KEY, serving
 from tests.support.listed import using, write_json

@@ -6,14 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import infer
+from engine.api import generate
 from engine.core.errors import Outage
-from engine.core.messages import Message
-from engine.core.model import Completion
-from engine.distributed.generation import generate
+from engine.core.model import Completion, Message
+from engine.data.drafting import EXAMPLE_QUERIES, near_duplicates, word_pairs
+from engine.toolbench.schemas import read_samples
 from engine.toolbench.subsets import SUBSETS
-from engine.toolbench.templates import read_samples
-from engine.training.data.instructions.similarity import near_duplicates, word_pairs
-from engine.training.data.instructions.writing import EXAMPLE_QUERIES
 from tests.support import authors
 from tests.support.authors import Author, offered, submitted, tool_directory
 from tests.support.scripted import Script, answer
@@ -178,7 +176,7 @@ def test_infer_runs_the_queries_made_from_real_apis(run, shared, tmp_path, serve
         ("--tool_root_dir HERE/tools --output_dir HERE/out --groups G4", "groups.0: Input should be 'G1'"),
         ("--tool_root_dir HERE/tools --output_dir HERE/out --groups G2", "1 tools are too few for G2"),
         ("--tool_root_dir HERE/tools --output_dir HERE/out --collections HERE/train.json", "a list of tool names"),
-        ("--config HERE/train.json", "train.json: query is not a setting here"),
+        ("--config HERE/train.json", "train.json: query is not a setting"),
     ],
 )
 def test_bad_input_is_one_line(cli, tmp_path, flags, cause):

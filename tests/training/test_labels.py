@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.core.errors import InputError
-from engine.training.batches import passes, plan_steps
-from engine.training.encoding import Encoder
-from engine.training.merging import Example, merge
-from engine.training.scoring import Scorer, pad
+from engine.training.loop import passes, plan_steps
+from engine.training.samples import Encoder
+from engine.training.scoring import Example, LabelScorer, merge, pad
 from tests.support.tiny import SMALL
 from tests.support.training import log_probability, planned, save_model, write_file, write_paths
 
@@ -115,7 +114,7 @@ def test_merged_rows_give_the_loss_and_gradients_of_separate_ones(architecture, 
     rows = corpus.samples.examples(corpus.train)
     path = save_model(tmp_path / "model", architecture)
     ours, plain = (transformers.AutoModelForCausalLM.from_pretrained(path) for _ in range(2))
-    score = Scorer(ours, ours, ours.device, 2048)
+    score = LabelScorer(ours, ours, ours.device, 2048)
     assert score.merges == merges
     assert len(merge(rows).tokens) < 0.7 * sum(len(row.tokens) for row in rows)
     found, expected = score(rows), torch.stack([log_probability(plain, row) for row in rows])

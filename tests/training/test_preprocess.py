@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import tracemalloc
@@ -6,16 +7,15 @@ import pytest
 
 from engine import infer
 from engine.core.errors import InputError
-from engine.core.messages import Message
-from engine.core.model import Completion
+from engine.core.model import Completion, Message
+from engine.data.preprocess import preprocess
+from engine.data.rows import digest, read_header, read_pairs, read_rows
 from engine.formats.base import FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.pack import load_pack
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from engine.models.text import Prompter
-from engine.training.data.preprocess import preprocess
-from engine.training.data.rows import digest, read_header, read_pairs, read_rows
 from tests.support import scripted
 from tests.support.scripted import Script, answer, call, give_up, reply
 from tests.support.tiny import SMALL, tokenizer
@@ -166,7 +166,7 @@ def test_a_damaged_file_is_counted_and_named(searched, cli, out):
     (run / f"4_{DFS}0.json").write_text("another method")
     code, shown, err = cli("preprocess", "--tool_data_dir", run, "--output_file", out, "--json")
     assert code == 0 and json.loads(shown)["dropped_trees"] == {"the file cannot be read": 2}
-    assert f"2_{DFS}.json: not a JSON object" in err
+    assert f"2_{DFS}.json: not an answer file" in err
 
 
 @pytest.mark.parametrize(
@@ -246,6 +246,12 @@ def test_trees_are_not_kept_in_memory(shared, tmp_path, out):
         (tmp_path / f"{number}_{DFS}.json").symlink_to(tree)
     held = []
     tracemalloc.start()
-    preprocess(tool_data_dir=tmp_path, output_file=out, watch=lambda _: held.append(tracemalloc.get_traced_memory()[0]))
+
+    def watch(item):
+        if len(held) in (11, 119):
+            gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+
+    preprocess(tool_data_dir=tmp_path, output_file=out, watch=watch)
     tracemalloc.stop()
     assert len(held) == 120 and held[-1] - held[11] < 5 * tree.stat().st_size

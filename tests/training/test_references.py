@@ -1,11 +1,11 @@
 import pytest
 
 from engine import infer
+from engine.data.preprocess import preprocess
+from engine.data.rows import read_header, read_pairs, read_rows
 from engine.formats.base import FormatOptions
 from engine.formats.toolllama import ToolLlama
-from engine.tasks.registry import BUILT_IN
-from engine.training.data.preprocess import preprocess
-from engine.training.data.rows import read_header, read_pairs, read_rows
+from engine.tasks.suite import BUILT_IN
 from tests.support.scripted import Script, answer
 
 

@@ -4,8 +4,8 @@ from itertools import groupby
 import pytest
 
 from engine.core.errors import InputError
+from engine.data.rows import Header, Pair, Row, read_header, read_pairs, read_rows
 from engine.formats.pack import load_pack
-from engine.training.data.rows import Header, Pair, Row, read_header, read_pairs, read_rows
 
 HEADER = Header(kind="rows", format="hermes", pack=load_pack())
 ROWS = [Row(id=str(i), tree=tree, prompt=f"Tromsø {i}\n", reply="ja") for i, tree in enumerate("aab")]

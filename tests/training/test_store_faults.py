@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 import engine
-from engine.core import claims
+from engine.core import job_folder as claims
 from engine.core.errors import InputError, ToolgroveError
 from tests.support import scripted
 from tests.support.store import BUCKET

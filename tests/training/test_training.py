@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 import transformers
 
+from engine.api import train
 from engine.core.errors import InputError, ToolgroveError
-from engine.distributed.training import train
+from engine.inference.job import check_job
+from engine.inference.plan import Settings
 from engine.models.local.loading import load_model
-from engine.runs.prepare import prepare
-from engine.runs.settings import load_settings
 from engine.training import settings as training_settings
 from tests.support.tiny import save_tiny
 from tests.support.training import (
@@ -66,8 +66,7 @@ def stop_at(step):
 def served(folder, tmp_path):
     """The plan that `infer --model_path FOLDER` makes, on a task that has examples of its own."""
     given = {"model_path": folder, "task": "maths", "output_answer_file": tmp_path / "run", "overwrite": True}
-    with prepare(load_settings(given)) as job:
-        return job.plan
+    return check_job(Settings.load(given)).plan.model
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -78,7 +77,7 @@ def test_the_export_is_served_with_its_pack_format_and_rope(job, lora, tmp_path)
     trained = train(**job)
     plan = served(trained.folder, tmp_path)
     loaded, context = load_model(plan.checkpoint)
-    assert (plan.format, plan.pack, context) == ("hermes", PACK, 8192)
+    assert (plan.format, plan.pack, context) == ("hermes", PACK.model_copy(update={"protocol": "finish"}), 8192)
     assert loaded.config.rope_parameters.items() >= {"rope_type": "linear", "factor": 4}.items()
     corpus = planned(**job)[1]
     examples = corpus.samples.examples(corpus.validation)
@@ -127,22 +126,14 @@ def test_a_stopped_training_resumes_exactly(job, kind, changes, tmp_path):
     assert train(**job, on_progress=pytest.fail) == resumed
 
 
-def test_a_folder_that_is_reached_by_uri_resumes_and_gets_the_model(job, tmp_path, monkeypatch):
-    from engine.core.folder import Folder
-
-    def remote(location):
-        folder = Folder(location)
-        folder.local = False
-        return folder
-
+def test_a_folder_that_is_reached_by_uri_resumes_and_gets_the_model(job, tmp_path, s3):
     whole = train(**job | {"output_dir": tmp_path / "whole"})
-    monkeypatch.setattr("engine.training.output.Folder", remote)
-    job |= {"output_dir": (tmp_path / "out").as_uri(), "save_steps": 2}
+    job |= {"output_dir": "s3://bucket/out", "save_steps": 2}
     with pytest.raises(KeyboardInterrupt):
         train(**job, on_progress=stop_at(4))
     assert series(train(**job).history) == series(whole.history)
-    assert (tmp_path / "out/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
-    assert os.listdir(tmp_path / "out/tensorboard")
+    assert s3.objects["out/model.safetensors"] == (tmp_path / "whole/model.safetensors").read_bytes()
+    assert s3.under("out/tensorboard")
 
 
 def test_dpo_matches_its_formula_and_learns_the_preference(job, tmp_path):
@@ -246,7 +237,7 @@ def test_rows_of_another_chat_template_are_refused(job, tmp_path):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.iterdir()), ids=lambda path: path.stem)
 def test_a_recipe_trains(job, recipe, monkeypatch):
     monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda precision: None)
-    epochs = training_settings.load_settings({}, recipe).num_train_epochs
+    epochs = training_settings.TrainSettings.load({}, recipe).num_train_epochs
     given = {name: job[name] for name in ("model_name_or_path", "data_path", "output_dir", "local", "device")}
     trained = train(config=recipe, **given)
     assert trained.history[-1]["epoch"] == epochs

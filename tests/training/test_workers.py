@@ -7,13 +7,12 @@ import psutil
 import pytest
 import torch
 
-from engine.distributed.cluster import ray_session
-from engine.distributed.training import train
-from engine.distributed.workers import Workers
+from engine.api import train
+from engine.cluster.session import ray_session
+from engine.cluster.training import Workers
 from engine.models.checkpoint import Checkpoint
 from engine.models.local.loading import load_model
-from engine.training.batches import passes, plan_steps
-from engine.training.loop import train_worker
+from engine.training.loop import passes, plan_steps, train_worker
 from tests.support.training import plain_training, planned, save_model, series, write_paths
 
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import engine
-from engine.distributed.cluster import ray_session
+from engine.cluster.session import ray_session
 from tests.support.training import save_model, write_paths
 
 KEY = "key-that-must-not-be-stored"

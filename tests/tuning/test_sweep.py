@@ -3,10 +3,9 @@
 import pytest
 
 from engine import InputError
-from engine.distributed import resources
-from engine.tuning.space import Proposals, Range
-from engine.tuning.store import SweepStore, Trial
-from engine.tuning.sweep import load_sweep
+from engine.cluster import session as resources
+from engine.tuning.sweep import Proposals, Range, load_sweep
+from engine.tuning.trials import SweepFolder, Trial
 
 
 def drain(proposals, score=lambda point: 0):
@@ -98,15 +97,15 @@ def test_optuna_follows_the_scores():
 
 
 def test_a_folder_of_another_sweep_or_of_other_files_is_refused(tmp_path):
-    store = SweepStore(str(tmp_path / "sweep"))
+    store = SweepFolder(str(tmp_path / "sweep"))
     store.open({"seed": 0}, overwrite=False)
-    store.save(Trial(number=0, point={}))
-    with pytest.raises(InputError, match="differs in seed"):
+    store.keep(Trial(number=0, point={}))
+    with pytest.raises(InputError, match="seed was 0, now 1"):
         store.open({"seed": 1}, overwrite=False)
     store.open({"seed": 1}, overwrite=True)
     assert store.trials() == []
     with pytest.raises(InputError, match="files of something else"):
-        SweepStore(str(tmp_path)).open({}, overwrite=True)
+        SweepFolder(str(tmp_path)).open({}, overwrite=True)
 
 
 def test_a_request_is_held_against_what_the_cluster_can_grow_to(tmp_path, monkeypatch):

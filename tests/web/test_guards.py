@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from engine.web.guards import MAX_BODY_BYTES, Guards
+from engine.web.options import Address
 from engine.web.replies import Refusal
 from tests.support.serving import metric, service
 
@@ -128,7 +129,7 @@ def test_only_the_pages_own_files_are_served(client):
     ("words", "cause"),
     [
         (["serve", "--host", "0.0.0.0"], "needs $TOOLGROVE_TOKEN or --token"),
-        (["view", "run", "--host", ""], "needs $TOOLGROVE_TOKEN or --token"),
+        (["view", "run", "--host", "::"], "needs $TOOLGROVE_TOKEN or --token"),
         (["serve", "--token", "short"], "at least 16"),
         (["serve", "--port", "70000"], "port"),
         (["serve"], "--model_path is needed"),
@@ -139,6 +140,10 @@ def test_a_bad_command_gives_one_line_and_listens_nowhere(cli, monkeypatch, word
     monkeypatch.delenv("TOOLGROVE_TOKEN", raising=False)
     code, _, error = cli(*words)
     assert code == 2 and cause in error and error.count("\n") == 1
+
+
+def test_an_empty_host_is_loopback_and_not_every_address():
+    assert Address.load({"host": ""}).host == "127.0.0.1"
 
 
 def test_schemathesis_finds_no_server_error(client, tmp_path):

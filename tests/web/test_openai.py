@@ -10,7 +10,7 @@ import transformers
 from engine import Call
 from engine.core.errors import ContextOverflow, Outage
 from engine.formats.dialects import HERMES
-from engine.tasks.demo.suite import SETTINGS
+from engine.tasks.demo import SETTINGS
 from tests.support.scripted import Script, answer, call, give_up, reply
 from tests.support.serving import command, metric, service
 from tests.support.tiny import plain_model

@@ -7,10 +7,9 @@ from playwright.sync_api import expect
 
 from engine import infer
 from engine.core.errors import InputError
-from engine.toolbench.trees import read_tree
-from engine.web.finished import Finished
+from engine.toolbench.importer import import_answer
 from engine.web.options import Address
-from engine.web.viewer import build_viewer
+from engine.web.viewer import Finished, build_viewer
 from tests.support.browser import chromium
 from tests.support.harbour import serving
 from tests.support.processes import wait_until
@@ -158,7 +157,8 @@ def test_the_viewer_filters_two_runs_side_by_side(browser, runs, tmp_path):
 
 
 def test_the_viewer_shows_the_largest_real_tree_whole(browser, shared):
-    trees = {path: read_tree(json.loads(path.read_text())) for path in (shared / "data").glob("*/answer/**/*_w2.json")}
+    files = (shared / "data").glob("*/answer/**/*_w2.json")
+    trees = {path: import_answer(json.loads(path.read_text())).rows(None) for path in files}
     path = max(trees, key=lambda path: len(trees[path]))
     calls = [entry for entry in trees[path] if entry.name]
     longest = max((entry.observation or "" for entry in calls), key=len)

@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from engine.core.errors import ContextOverflow
-from engine.search.budget import Counts
+from engine.search.rules import Counts
 from engine.web import metrics
-from engine.web.gate import Gate
+from engine.web.replies import Gate
 from tests.support.processes import wait_until
 from tests.support.scripted import Script, answer, call, reply
 from tests.support.serving import KEY, assert_whole_and_unmixed, events, metric, service
@@ -99,7 +99,7 @@ def test_parallel_calls_thoughts_overflows_and_a_spent_budget_all_show():
         tree = client.post("/search", json={"text": "q"}).json()
         got = events(client, "q")
     shape = [(step["parent"], step["thought"], step["name"], step["code"]) for step in tree["steps"]]
-    assert shape[:3] == [(None, "Both.", "echo", 0), (0, None, "tide", 0), (1, None, None, -1)]
+    assert shape[:3] == [(None, "Both.", "echo", 0), (0, None, "tide", 0), (1, "", None, -1)]
     assert shape[3:] == [(1, "Hm.", None, None), (3, None, "echo", 0)]
     assert (tree["stop"], tree["answer"], got[-1]["stop"]) == ("model_calls", None, "model_calls")
     counts = Counter(event["method_name"] for event in got)

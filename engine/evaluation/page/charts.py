@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from engine.evaluation.page.figures import PASS_RATE, Metric, Run, amount, interval, words
+from engine.evaluation.page.tables import PASS_RATE, Metric, RunStyle, amount, interval, words
 from engine.evaluation.results import Rate
 
 #: The radar's own units: its centre is at the origin.
@@ -19,7 +19,7 @@ _MAX_LINEAR = 20
 class Bar:
     """`cause` is set on a bar of failures."""
 
-    run: Run
+    run: RunStyle
     label: str
     span: Rate
     text: str
@@ -33,7 +33,7 @@ class Radar:
 
     axes: list[tuple[str, float, float]]
     rings: list[tuple[int, str]]
-    shapes: list[tuple[Run, str, list[tuple[float, float]]]]
+    shapes: list[tuple[RunStyle, str, list[tuple[float, float]]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ def percent(place: float) -> str:
     return f"{min(max(place, 0), 100):.2f}%"
 
 
-def subset_bars(runs: Sequence[Run], names: Sequence[str], metric: Metric) -> dict[str, list[Bar]]:
+def subset_bars(runs: Sequence[RunStyle], names: Sequence[str], metric: Metric) -> dict[str, list[Bar]]:
     panels = {
         name: [
             Bar(run, run.row.name, rate, metric.text(run, name), interval(rate))
@@ -59,10 +59,10 @@ def subset_bars(runs: Sequence[Run], names: Sequence[str], metric: Metric) -> di
     return {name: bars for name, bars in panels.items() if bars}
 
 
-def failure_bars(runs: Sequence[Run]) -> list[list[Bar]]:
+def failure_bars(runs: Sequence[RunStyle]) -> list[list[Bar]]:
     """One panel for each run. A bar is a share of all its attempts."""
 
-    def panel(run: Run) -> Iterator[Bar]:
+    def panel(run: RunStyle) -> Iterator[Bar]:
         total = max(run.row.overall.tally.total, sum(run.row.failures.values()))
         for cause, count in Counter(run.row.failures).most_common():
             yield Bar(run, words(cause), Rate(100 * count / total), f"{count:,}", f"{count:,} of {total:,}", cause)
@@ -70,7 +70,7 @@ def failure_bars(runs: Sequence[Run]) -> list[list[Bar]]:
     return [list(panel(run)) for run in runs if any(run.row.failures.values())]
 
 
-def radar(runs: Sequence[Run], names: Sequence[str], metric: Metric) -> Radar | None:
+def radar(runs: Sequence[RunStyle], names: Sequence[str], metric: Metric) -> Radar | None:
     names = [name for name in names if any(metric.of(run.row.subsets.get(name)) for run in runs)]
     if len(names) < _MIN_AXES:
         return None
@@ -96,7 +96,7 @@ def _outline(corners: Sequence[tuple[float, float] | None]) -> str:
     return "".join(f"M{a[0]},{a[1]} {b[0]},{b[1]}" for a, b in sides if a and b)
 
 
-def scatter(runs: Sequence[Run]) -> Scatter | None:
+def scatter(runs: Sequence[RunStyle]) -> Scatter | None:
     known = [(run, run.row.spend.tokens, run.row.overall.pass_rate) for run in runs]
     points = [(run, tokens, rate) for run, tokens, rate in known if tokens and rate]
     if not points:

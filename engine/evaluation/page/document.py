@@ -1,18 +1,60 @@
-"""Put the page together. Its policy allows one style sheet and one script, by their hashes, and no request."""
+"""Put the page together. Its policy allows one style sheet and one script, by their hashes, and no request.
+
+The list needs a few fields of each, so those are plain JSON. Answers and trees are most of the bytes: they are
+compressed in small batches, and the page unpacks only the batch that is being looked at.
+"""
 
 import base64
+import gzip
 import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from engine.core.literals import encodable
 from engine.core.version import __version__
-from engine.evaluation.page import attempts, charts, tables
-from engine.evaluation.page.figures import amount, interval, metrics, ranked, words
-from engine.evaluation.results import FORMAT_VERSION, Results
+from engine.evaluation.page import charts, tables
+from engine.evaluation.page.tables import amount, interval, metrics, ranked, words
+from engine.evaluation.results import FORMAT_VERSION, QueryResult, Results
 
+BATCH = 32
+_LISTED = ("run", "subset", "query_id", "repeat", "outcome", "cause", "preference", "tokens", "tool_calls")
+_DETAILS = ("reason", "final_answer", "votes", "model_calls", "seconds", "cost")
+_STEP = ("parent", "thought", "name", "arguments", "observation", "code", "chosen")
 _HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """A row of the `index` has its `columns`, and then its place in `queries`, since runs share their texts."""
+
+    index: dict[str, Any]
+    batches: list[str]
+
+
+def pack(attempts: Sequence[QueryResult]) -> Packed:
+    """The attempts at one query come together, which is also what compresses best."""
+    grouped: dict[tuple[str, str], list[QueryResult]] = {}
+    for attempt in attempts:
+        grouped.setdefault((attempt.subset, attempt.query_id), []).append(attempt)
+    ordered = [attempt for group in grouped.values() for attempt in group]
+    texts: dict[str, int] = {}
+    rows = [[*(getattr(a, name) for name in _LISTED), texts.setdefault(a.query, len(texts))] for a in ordered]
+    index = {"columns": _LISTED, "rows": rows, "queries": list(texts), "batch": BATCH}
+    return Packed(index, [_compressed(ordered[start : start + BATCH]) for start in range(0, len(ordered), BATCH)])
+
+
+def _compressed(attempts: Sequence[QueryResult]) -> str:
+    details = [
+        {name: getattr(attempt, name) for name in _DETAILS}
+        | {"tree": [{name: getattr(step, name) for name in _STEP} for step in attempt.tree]}
+        for attempt in attempts
+    ]
+    return base64.b64encode(gzip.compress(json.dumps(details).encode(), compresslevel=6, mtime=0)).decode()
 
 
 def render(results: Results) -> str:
@@ -50,7 +92,7 @@ def render(results: Results) -> str:
         ],
         scatter=charts.scatter(runs),
         failures=charts.failure_bars(runs),
-        attempts=attempts.pack(results.queries),
+        attempts=pack(results.queries),
     )
     return encodable(page)
 

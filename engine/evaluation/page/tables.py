@@ -1,15 +1,18 @@
-"""The page's sortable tables: one line for each run. A column that no run has a value for is left out."""
+"""The page's numbers and sortable tables. A column that no run has a value for is left out."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from engine.evaluation.page.figures import PASS_RATE, UNKNOWN, WIN_RATE, Metric, Run, amount, interval, metrics, words
-from engine.evaluation.results import Comparison, Rate, Results, Row
+from engine.evaluation.results import Comparison, Rate, Results, Row, Score
 
+#: The style sheet has so many. A run's number tells it apart when they repeat, or cannot be seen.
+COLOURS = 10
+_TITLES = {"sopr": "SoPR", "sowr": "SoWR", "fac": "FAC", "tooleval_pass_rate": "ToolEval pass rate"}
+UNKNOWN = "\N{EN DASH}"
 T = TypeVar("T")
-
 _SPENDING = {
     "tokens": "Tokens",
     "prompt_tokens": "Prompt",
@@ -21,6 +24,86 @@ _SPENDING = {
     "invented_rate": "Invented tools, %",
     "malformed_rate": "Malformed, %",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class RunStyle:
+    """`undecided_pairs` makes its win rate a floor, as undecided attempts do its pass rate."""
+
+    number: int
+    row: Row
+    undecided_pairs: bool = False
+
+    @property
+    def colour(self) -> str:
+        return f"c{(self.number - 1) % COLOURS}"
+
+    @property
+    def pieces(self) -> list[str]:
+        """Its name, cut where a line may break."""
+        return re.split(r"(?<=[_/])", self.row.name)
+
+    def score(self, subset: str | None = None) -> Score | None:
+        return self.row.overall if subset is None else self.row.subsets.get(subset)
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    key: str
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.key) or (self.key if self.key.startswith(("pass@", "pass^")) else words(self.key))
+
+    def of(self, score: Score | None) -> Rate | None:
+        if score is None:
+            return None
+        return {"pass_rate": score.pass_rate, "win_rate": score.win_rate, **score.rates}.get(self.key)
+
+    def text(self, run: RunStyle, subset: str | None = None) -> str:
+        score = run.score(subset)
+        if score is None or (rate := self.of(score)) is None:
+            return UNKNOWN
+        floor = run.undecided_pairs if self.key in ("win_rate", "sowr") else score.tally.undecided
+        return f"{'≥ ' if floor else ''}{rate.value:.1f}"
+
+
+PASS_RATE, WIN_RATE = Metric("pass_rate"), Metric("win_rate")
+
+
+def ranked(results: Results) -> list[RunStyle]:
+    """By pass rate and then by win rate, with unknown ones last."""
+
+    def standing(row: Row) -> list[float]:
+        return [-rate.value if rate else 1 for rate in (row.overall.pass_rate, row.overall.win_rate)]
+
+    undecided = {comparison.run for comparison in results.comparisons if comparison.undecided}
+    rows = sorted(results.rows, key=standing)
+    return [RunStyle(number, row, row.name in undecided) for number, row in enumerate(rows, 1)]
+
+
+def metrics(scores: Iterable[Score]) -> list[Metric]:
+    """Those that any of the scores has."""
+    listed = list(scores)
+    candidates = (PASS_RATE, WIN_RATE, *(Metric(key) for score in listed for key in score.rates))
+    return [metric for metric in dict.fromkeys(candidates) if any(map(metric.of, listed))]
+
+
+def words(key: str) -> str:
+    return (key[:1].upper() + key[1:]).replace("_", " ")
+
+
+def interval(rate: Rate | None, form: str = ".1f") -> str:
+    if rate is None or rate.low is None or rate.high is None:
+        return ""
+    return f"{rate.low:{form}} to {rate.high:{form}}"
+
+
+def amount(value: float | None) -> str:
+    """Whole numbers from 100 up, and three significant digits below."""
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +122,10 @@ class Table:
     """Each line is a run, a remark on it, and its cells."""
 
     titles: list[str]
-    lines: list[tuple[Run, str, list[Cell]]]
+    lines: list[tuple[RunStyle, str, list[Cell]]]
 
 
-def leaderboard(runs: Sequence[Run], results: Results) -> Table:
+def leaderboard(runs: Sequence[RunStyle], results: Results) -> Table:
     overall = [run.row.overall for run in runs]
     several_judges = len({run.row.judge for run in runs if not run.row.imported}) > 1
 
@@ -57,18 +140,18 @@ def leaderboard(runs: Sequence[Run], results: Results) -> Table:
         return " · ".join(text for text, applies in remarks.items() if applies)
 
     rates = {m: partial(_rate, m, drawn=m in (PASS_RATE, WIN_RATE)) for m in metrics(overall)}
-    columns: list[tuple[str, Callable[[Run], Cell]]] = [(f"{m.title}, %", cell) for m, cell in rates.items()]
+    columns: list[tuple[str, Callable[[RunStyle], Cell]]] = [(f"{m.title}, %", cell) for m, cell in rates.items()]
     columns.insert(sum(metric in rates for metric in (PASS_RATE, WIN_RATE)), ("Solved", _solved))
     columns += [(words(key), partial(_mean, key)) for key in dict.fromkeys(k for s in overall for k in s.means)]
     return _table(((run, remark(run.row), run) for run in runs), columns)
 
 
-def subsets(runs: Sequence[Run], names: Sequence[str], metric: Metric) -> Table:
+def subsets(runs: Sequence[RunStyle], names: Sequence[str], metric: Metric) -> Table:
     lines = ((run, "", run) for run in runs if any(map(metric.of, run.row.subsets.values())))
     return _table(lines, [(name, partial(_rate, metric, subset=name)) for name in names])
 
 
-def spending(runs: Sequence[Run]) -> Table:
+def spending(runs: Sequence[RunStyle]) -> Table:
     def cell(key: str, row: Row) -> Cell:
         return _amount(getattr(row.spend, key))
 
@@ -76,7 +159,7 @@ def spending(runs: Sequence[Run]) -> Table:
     return _table(lines, [(title, partial(cell, key)) for key, title in _SPENDING.items()])
 
 
-def comparisons(runs: Sequence[Run], compared: Sequence[Comparison]) -> Table:
+def comparisons(runs: Sequence[RunStyle], compared: Sequence[Comparison]) -> Table:
     ends = [abs(end) for c in compared if (d := c.difference) for end in (d.value, d.low, d.high) if end]
     scale = 50 / max(ends, default=1)
 
@@ -108,25 +191,25 @@ def comparisons(runs: Sequence[Run], compared: Sequence[Comparison]) -> Table:
     return _table(((run, "", c) for run in runs for c in compared if c.run == run.row.name), columns)
 
 
-def _table(lines: Iterable[tuple[Run, str, T]], columns: Sequence[tuple[str, Callable[[T], Cell]]]) -> Table:
+def _table(lines: Iterable[tuple[RunStyle, str, T]], columns: Sequence[tuple[str, Callable[[T], Cell]]]) -> Table:
     filled = [(run, remark, [cell(item) for _, cell in columns]) for run, remark, item in lines]
     kept = [i for i in range(len(columns)) if any(cells[i].value is not None for _, _, cells in filled)]
     return Table([columns[i][0] for i in kept], [(run, text, [cells[i] for i in kept]) for run, text, cells in filled])
 
 
-def _rate(metric: Metric, run: Run, *, subset: str | None = None, drawn: bool = False) -> Cell:
+def _rate(metric: Metric, run: RunStyle, *, subset: str | None = None, drawn: bool = False) -> Cell:
     rate = metric.of(run.score(subset))
     return Cell(metric.text(run, subset), rate.value, interval(rate), rate if drawn else None) if rate else Cell()
 
 
-def _solved(run: Run) -> Cell:
+def _solved(run: RunStyle) -> Cell:
     tally = run.row.overall.tally
     apart = {"unsure": tally.unsure, "missing": tally.missing, "failed": tally.failed, "unjudged": tally.judge_errors}
     note = ", ".join(f"{count:,} {name}" for name, count in apart.items() if count)
     return Cell(f"{tally.solved:,} of {tally.total:,}", tally.solved, note) if tally.total else Cell()
 
 
-def _mean(key: str, run: Run) -> Cell:
+def _mean(key: str, run: RunStyle) -> Cell:
     return _amount(run.row.overall.means.get(key))
 
 

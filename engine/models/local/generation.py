@@ -1,16 +1,120 @@
-"""One request while it is being generated: its tokens, how the next is chosen, and when it ends."""
+"""One request while it is being generated: how its next token is chosen, within a grammar or not, and when it ends."""
 
+import random
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
+import llguidance
+import llguidance.hf
 import numpy as np
 import torch
+import transformers
 
-from engine.core.model import Usage
-from engine.models.local.constraint import Constraint
-from engine.models.local.sampling import Sampler
+from engine.core.errors import InputError
+from engine.core.model import RETRY_TEMPERATURE, Tokens, Usage
 from engine.models.text import Reasoning, Text, TextRequest
+
+# In the order that ends open JSON soonest.
+_CLOSERS = (b'"', b"}", b"]", b"0")
+_MAX_CLOSING_TOKENS = 256
+# What `generate` takes for a config that samples and names no `top_k`.
+_TOP_K = 50
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
+        size = max(vocabulary, len(tokenizer))
+        try:
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_tokens)
+        except ValueError as error:
+            raise InputError(f"no grammar can follow this model's tokenizer ({error}); pass --no_grammar") from None
+        singles = {self._tokenizer.decode_bytes([token]): token for token in range(len(tokenizer))}
+        self._closers = [singles[closer] for closer in _CLOSERS if closer in singles]
+
+    def start(self, grammar: str) -> "Constraint":
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+        if matcher.is_error():
+            cause = matcher.get_error().splitlines()[0]
+            raise InputError(f"a tool's schema has no grammar ({cause}); correct it, or pass --no_grammar")
+        return Constraint(matcher, self._closers)
+
+
+class Constraint:
+    def __init__(self, matcher: llguidance.LLMatcher, closers: list[int]) -> None:
+        self._matcher = matcher
+        self._closers = closers
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing but the end token can follow."""
+        return self._matcher.is_stopped()
+
+    def restrict(self, logits: torch.Tensor) -> torch.Tensor:
+        allowed = torch.from_numpy(self._allowed()[: len(logits)]).to(logits.device)
+        return torch.where(allowed, logits, -torch.inf)
+
+    def accept(self, tokens: list[int]) -> None:
+        if not self._matcher.consume_tokens(tokens):
+            raise RuntimeError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
+
+    def forced(self, limit: int) -> list[int]:
+        """Accept and return the tokens that the grammar leaves no choice about."""
+        tokens = self._matcher.compute_ff_tokens()[:limit]
+        self.accept(tokens)
+        return tokens
+
+    def close(self) -> list[int]:
+        """Tokens that end a reply which ran out of room, so that it still parses. Empty if there are none."""
+        tokens: list[int] = []
+        while not self._matcher.is_accepting():
+            if len(tokens) >= _MAX_CLOSING_TOKENS:
+                return []
+            if forced := self.forced(_MAX_CLOSING_TOKENS):
+                tokens += forced
+                continue
+            allowed = self._allowed()
+            tokens.append(next((token for token in self._closers if allowed[token]), int(allowed.argmax())))
+            self.accept(tokens[-1:])
+        return tokens
+
+    def _allowed(self) -> np.ndarray:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, bitorder="little").view(bool)
+
+
+class Sampler:
+    """The request's temperature overrules the config's. The choices depend on its seed, and not on the batch."""
+
+    def __init__(self, request: TextRequest, config: Any = None) -> None:
+        config = config or transformers.GenerationConfig()
+        own = (1.0 if config.temperature is None else config.temperature) if config.do_sample else 0.0
+        own = max(own, RETRY_TEMPERATURE) if request.retry else own
+        self._temperature = own if request.temperature is None else request.temperature
+        self._random = random.Random(request.seed)
+        penalty = config.repetition_penalty or 1
+        self._penalty = transformers.RepetitionPenaltyLogitsProcessor(float(penalty)) if penalty != 1 else None
+        self._top_k, self._cuts = 0, []
+        # A `top_k` of 1 is another way to say greedy, which a retry must not be.
+        if config.do_sample and not (config.top_k == 1 and request.retry):
+            self._top_k = _TOP_K if config.top_k is None else config.top_k
+            self._cuts += [transformers.TopPLogitsWarper(config.top_p)] if (config.top_p or 1) < 1 else []
+            self._cuts += [transformers.MinPLogitsWarper(config.min_p)] if config.min_p else []
+
+    def choose(self, logits: torch.Tensor, tokens: list[int]) -> int:
+        """`logits` are those that follow `tokens`."""
+        if self._penalty:
+            logits = self._penalty(torch.tensor([tokens], device=logits.device), logits[None].float())[0]
+        if self._temperature == 0:
+            return int(logits.numpy().argmax() if logits.is_cpu and logits.dtype == torch.float32 else logits.argmax())
+        logits, ids = logits.topk(min(self._top_k, len(logits))) if self._top_k else (logits, None)
+        scores = logits[None].double() / self._temperature
+        for cut in self._cuts:
+            scores = cut(None, scores)
+        cumulative = torch.softmax(scores[0], 0).cumsum(0)
+        index = torch.searchsorted(cumulative, cumulative[-1] * self._random.random(), right=True)
+        return int(index if ids is None else ids[index])
 
 
 class Generation:
@@ -50,6 +154,8 @@ class Generation:
         self._stop = () if constraint else request.stop
         self._stop_window = max((len(stop.encode()) + 1 for stop in self._stop), default=0)
         self._cut = False
+        #: Each chosen token with its log-probability, by its place, if the request asks for them.
+        self._chosen: dict[int, tuple[int, float]] | None = {} if request.logprobs else None
         if constraint:
             self.tokens += constraint.forced(max_tokens - len(lead) - 1)
 
@@ -57,6 +163,8 @@ class Generation:
         """Choose a token from the logits that follow `tokens`, and add those that the grammar then forces."""
         constraint = self._constraint
         token = self._sampler.choose(constraint.restrict(logits) if constraint else logits, self.tokens)
+        if self._chosen is not None:
+            self._chosen[len(self.tokens)] = token, float(logits.float().log_softmax(0)[token])
         if token in self._end_tokens:
             self.done = True
             return
@@ -113,4 +221,10 @@ class Generation:
         text = self._decode(output + closing)
         for stop in self._stop:
             text = text.partition(stop)[0]
-        return Text(text, Usage(self._start, len(output), min(self.cached, self._start)), self._cut)
+        usage = Usage(self._start, len(output), min(self.cached, self._start))
+        if self._chosen is None:
+            return Text(text, usage, self._cut)
+        # The end token is chosen too, though it never joins `tokens`.
+        steps = {place: (token, None) for place, token in enumerate(output + closing, self._start)} | self._chosen
+        ids, logprobs = zip(*steps.values(), strict=True)
+        return Text(text, usage, self._cut, tokens=Tokens(tuple(self.tokens[: self._start]), ids, logprobs))

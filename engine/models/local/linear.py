@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from engine.models.local.torch_internals import onednn_linear
+
 # Scaled by a power of two to fill float16's range, a weight keeps every bit down to 2^-32 of the largest.
 # Anything smaller is far below the rounding of a float32 sum.
 _LARGEST_EXPONENT = 15
@@ -39,7 +41,7 @@ class HalfStoredLinear(nn.Module):
 class PrepackedLinear(nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        self._packed, self._multiply = onednn_linear(weight)
         self.bias = bias
 
     @cached_property
@@ -47,7 +49,7 @@ class PrepackedLinear(nn.Module):
         return self._packed.to_dense()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self.bias, "none", [], "")
+        return self._multiply(x, self._packed, self.bias, "none", [], "")
 
 
 def fast_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:

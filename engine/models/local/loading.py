@@ -7,9 +7,7 @@ import torch
 import transformers
 
 from engine.core.errors import InputError
-from engine.core.mirror import on_disk
-from engine.models.checkpoint import Checkpoint
-from engine.models.export import read_card
+from engine.models.checkpoint import Checkpoint, on_disk, read_card
 from engine.models.tokenizer import loading
 
 

@@ -1,4 +1,4 @@
-"""The local text backend: takes requests from any event loop, and steps the model on one thread."""
+"""The local backend chooses a runner, takes requests from any event loop, and steps the model on one thread."""
 
 import asyncio
 import queue
@@ -12,17 +12,77 @@ import torch
 
 from engine.core.errors import ContextOverflow, InputError, Outage
 from engine.models.local.cache import PrefixCache
-from engine.models.local.constraint import Grammars
-from engine.models.local.generation import Generation
+from engine.models.local.fused.kernel import load_kernel
+from engine.models.local.fused.runner import FusedRunner
+from engine.models.local.generation import Generation, Grammars, Sampler
+from engine.models.local.linear import speed_up_linears
 from engine.models.local.loading import default_cache_bytes
-from engine.models.local.sampling import Sampler
+from engine.models.local.packed import PackedRunner
+from engine.models.local.runner import Feed, Runner, StockRunner
 from engine.models.local.scheduler import Scheduler
-from engine.models.local.selection import choose_runner
 from engine.models.text import Text, TextRequest
 from engine.models.tokenizer import Tokenizer
+from engine.models.transformers_internals import attention_of
 
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
 _MAX_CHARACTERS_PER_TOKEN = 64
+
+
+@torch.inference_mode()
+def choose_runner(model: Any, context: int, *, int8: bool = False) -> Runner:
+    """Models differ in too many ways for a list of names, so a runner is tried against the model itself."""
+    config = model.config.get_text_config()
+    # LongRoPE picks its frequencies by the length of the whole input, which changes every cached key.
+    length_dependent = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+    plain = not length_dependent and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
+    if int8:
+        try:
+            if not plain:
+                raise NotImplementedError("the CPU kernel does not support this model's attention")
+            return FusedRunner(model, context, int8=True)
+        except NotImplementedError as error:
+            raise InputError(f"--dtype int8: {error}") from None
+    if plain:
+        tokens = [(7 * index + 3) % config.vocab_size for index in range(12)]
+        expected = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+        if runner := _tried(lambda: FusedRunner(model, context), tokens, expected):
+            return runner
+    speed_up_linears(model)
+    if plain:
+        original = attention_of(model)
+        if runner := _tried(lambda: PackedRunner(model, context), tokens, expected):
+            return runner
+        model.set_attn_implementation(original)
+    return StockRunner(model, context, reuse=not length_dependent)
+
+
+def _tried(build: Callable[[], Runner], tokens: list[int], expected: torch.Tensor) -> Runner | None:
+    """Run two sequences side by side, one of them continued from its cache."""
+    try:
+        runner = build()
+        first, second = runner.new_state(len(tokens)), runner.new_state(len(tokens))
+        runner.forward([Feed(second, tokens[:5], 0)])
+        logits = runner.forward([Feed(first, tokens[:3], 1), Feed(second, tokens[5:], 2)])
+    except (NotImplementedError, TypeError, ValueError, RuntimeError):
+        return None
+    wanted = expected[[2, -2, -1]].float()
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
+    return runner if logits.shape == wanted.shape and (logits - wanted).norm() <= tolerance * wanted.norm() else None
+
+
+def gpus() -> list[tuple[str, int]]:
+    """The name and the bytes of each GPU that torch can use."""
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [(card.name, card.total_memory) for card in cards]
+
+
+def kernel_bits() -> int | None:
+    """The width of the CPU kernel's vectors, or None if it cannot be built."""
+    try:
+        return 32 * load_kernel().lanes()
+    except NotImplementedError:
+        return None
 
 
 class LocalRuntime:

@@ -4,14 +4,17 @@ from collections import deque
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
+import numpy as np
+
 from engine.models.local.cache import PrefixCache, Slot, common_length
 from engine.models.local.generation import Generation
-from engine.models.local.lookup import look_up
 from engine.models.local.runner import Feed, Runner
 
 # A request waits a step for a prefix that another is computing, if it saves more tokens than this.
 _WORTH_WAITING = 32
 _SMALL_BATCH = 2
+MAX_DRAFT = 8
+_MAX_MATCH = 12
 
 
 class Scheduler:
@@ -123,3 +126,20 @@ class Scheduler:
             self._cache.release(self._running.pop(generation), keep=False)
         with suppress(InvalidStateError):
             generation.future.set_exception(error)
+
+
+def look_up(tokens: np.ndarray, limit: int, *, min_match: int = 2) -> list[int]:
+    """What followed the latest of the longest earlier matches of the text's end. A longer match guesses further."""
+    last = len(tokens) - 1
+    ends = np.flatnonzero(tokens[:last] == tokens[last])
+    matched = 1
+    while len(ends) and matched < min(_MAX_MATCH, last):
+        longer = ends[ends >= matched]
+        longer = longer[tokens[longer - matched] == tokens[last - matched]]
+        if not len(longer):
+            break
+        ends, matched = longer, matched + 1
+    if not len(ends) or matched < min_match:
+        return []
+    start = ends[-1] + 1
+    return tokens[start : start + min(limit, MAX_DRAFT, matched - min_match + 1)].tolist()

@@ -8,21 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 from engine.core.errors import ContextOverflow
-from engine.core.literals import dump
-from engine.core.messages import Call, Message
-from engine.core.model import RETRY_TEMPERATURE, Completion, Request
-from engine.core.tools import ToolSpec
+from engine.core.literals import Json, dump
+from engine.core.model import RETRY_TEMPERATURE, Call, Completion, Message, Request
 from engine.formats.dialects import parse_calls
 from engine.formats.turns import alternating, answered, one_call_each, without_system
+from engine.models.remote import replies
 from engine.models.remote.endpoint import Endpoint, Refused
-from engine.models.remote.replies import check_not_empty, read_message, read_usage, with_extras, without_reasoning
-from engine.models.remote.schemas import acceptable
-from engine.models.remote.truncation import Truncation
-
-Json = dict[str, Any]
+from engine.models.remote.replies import Truncation, read_message, read_usage, with_extras, without_reasoning
 
 _MAX_NAME = 64
 _NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+_UNIONS = ("anyOf", "oneOf")
+_NOT_AT_ROOT = (*_UNIONS, "allOf", "enum", "not", "$ref")
+_HOLD_SCHEMAS = (*_UNIONS, "allOf", "items", "prefixItems", "additionalProperties", "not")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def _without_extras(turns: list[Message]) -> list[Message]:
@@ -71,7 +70,7 @@ class RemoteChat:
             self._reasons = True
             if cut and budget and not added:
                 return await self.complete(request)
-        check_not_empty(choice, message.content or message.calls, "--max_new_tokens or --max_reasoning_tokens")
+        replies.check_not_empty(choice, message.content or message.calls, "--max_new_tokens or --max_reasoning_tokens")
         problem = None
         if request.tools and message.content and not message.calls:
             read = parse_calls(message.content, [replace(tool, name=alias(tool.name)) for tool in request.tools])
@@ -113,7 +112,9 @@ class RemoteChat:
         if request.reasoning is not None:
             body["chat_template_kwargs"] = {"enable_thinking": request.reasoning, "thinking": request.reasoning}
             body["reasoning_effort"] = "medium" if request.reasoning else "none"
-        functions = list(map(_function, request.tools))
+        functions = [
+            t.schema() | {"name": alias(t.name), "parameters": acceptable(t.parameters)} for t in request.tools
+        ]
         if functions and self._legacy:
             body["functions"] = functions
         elif functions:
@@ -133,10 +134,6 @@ def alias(name: str) -> str:
         return name
     digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
     return f"{plain[: _MAX_NAME - 9]}_{digest}"
-
-
-def _function(tool: ToolSpec) -> dict[str, Any]:
-    return {**tool.schema(), "name": alias(tool.name), "parameters": acceptable(tool.parameters)}
 
 
 def _call(call: Call) -> dict[str, Any]:
@@ -174,3 +171,48 @@ def _legacy_messages(turns: list[Message]) -> list[Json]:
         else:
             messages.append({"role": message.role, "content": message.content or ""})
     return messages
+
+
+def acceptable(schema: Json) -> Json:
+    """The root is one object with properties, and every array has items."""
+    properties, required = _members(schema, schema, ())
+    root = {key: value for key, value in schema.items() if key not in _NOT_AT_ROOT}
+    root |= {"type": "object", "properties": properties} | ({"required": required} if required else {})
+    return _with_items(root)
+
+
+def _members(schema: Any, root: Json, followed: tuple[str, ...]) -> tuple[Json, list[str]]:
+    """Every property that any part has, and those that are required whichever part applies."""
+    if not isinstance(schema, dict):
+        return {}, []
+    properties, required = dict(schema.get("properties") or {}), list(schema.get("required") or ())
+    parts = [_members(part, root, followed) for part in schema.get("allOf") or ()]
+    if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
+        target = (root.get("$defs") or root.get("definitions") or {}).get(reference.rpartition("/")[2])
+        parts.append(_members(target, root, (*followed, reference)))
+    for key in _UNIONS:
+        if options := [_members(option, root, followed) for option in schema.get(key) or ()]:
+            forms: dict[str, list[Any]] = {}
+            for name, form in (pair for offered, _ in options for pair in offered.items()):
+                known = forms.setdefault(name, [])
+                known += [] if form in known else [form]
+            merged = {name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in forms.items()}
+            parts.append((merged, [name for name in options[0][1] if all(name in needed for _, needed in options)]))
+    for offered, needed in parts:
+        properties |= {name: form for name, form in offered.items() if name not in properties}
+        required += [name for name in needed if name not in required]
+    return properties, required
+
+
+def _with_items(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_with_items, schema))
+    if not isinstance(schema, dict):
+        return schema
+    result = schema | {key: _with_items(schema[key]) for key in _HOLD_SCHEMAS if key in schema}
+    for key in _NAME_SCHEMAS:
+        if isinstance(schema.get(key), dict):
+            result[key] = {name: _with_items(item) for name, item in schema[key].items()}
+    kind = schema.get("type")
+    lacks_items = "array" in (kind if isinstance(kind, list) else [kind]) and "items" not in schema
+    return result | {"items": {}} if lacks_items else result

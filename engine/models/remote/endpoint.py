@@ -6,15 +6,18 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import openai
 
-from engine.core.errors import MAX_CAUSE, ContextOverflow, Outage
+from engine.core.concurrency import MAX_WAIT, TryAgain, backoff, retrying
+from engine.core.errors import MAX_CAUSE, ContextOverflow, Outage, redact
 from engine.core.literals import encodable
-from engine.core.retry import MAX_WAIT, backoff
-from engine.core.secrets import redact
-from engine.models.remote.keys import NO_KEY, Credential
+from engine.core.model import RETRY_TEMPERATURE
+from engine.models.remote.replies import check_not_empty, read_usage
+from engine.models.settings import NO_KEY, Credential
+from engine.models.text import Text, TextRequest
 
 # How OpenAI, Anthropic, Google, vLLM, SGLang and llama.cpp word a prompt that is too long.
 _OVERFLOW = re.compile(
@@ -76,12 +79,13 @@ class Endpoint:
         Raises `ContextOverflow`, `Refused` or `Outage`.
         """
         body = json.loads(encodable(json.dumps({k: v for k, v in body.items() if v is not None}, ensure_ascii=False)))
-        attempt = 0
-        denied: dict[_Key, str] = {}
+        return await retrying(partial(self._try, path, body, {}), self._retries + len(self._keys) - 1)
+
+    async def _try(self, path: str, body: dict[str, Any], denied: dict[_Key, str], attempt: int) -> dict[str, Any]:
+        """A refused key or parameter costs no try. After a failure the key rests, and the next try takes another."""
         while True:
-            key = await self._next_key(denied)
+            key, headers = await self._next_key(denied), None
             sent = {new: value for name, value in body.items() if (new := self._renamed.get(name, name))}
-            headers = None
             try:
                 # The client's own limit is on each read, which a server that trickles never reaches.
                 async with asyncio.timeout(self._timeout):
@@ -108,11 +112,8 @@ class Endpoint:
                     self._adapt(sent, cause)
                     continue
                 headers = error.response.headers
-            delay = backoff(attempt, headers)
-            key.ready_at = max(key.ready_at, time.monotonic() + delay)
-            attempt += 1
-            if attempt > self._retries + len(self._keys) - 1:
-                raise Outage(f"the model endpoint failed {attempt} times; last: {cause}")
+            key.ready_at = max(key.ready_at, time.monotonic() + backoff(attempt, headers))
+            raise TryAgain(Outage(f"the model endpoint failed {attempt + 1} times; last: {cause}"), pause=0)
 
     async def _next_key(self, denied: dict[_Key, str]) -> _Key:
         """Take the keys in turn. One that was refused lately is tried only when no other is left."""
@@ -156,3 +157,27 @@ def _is_whole(reply: Any) -> bool:
     if not isinstance(choice, dict) or choice.get("error") or choice.get("finish_reason") == "error":
         return False
     return isinstance(choice.get("message"), dict) or isinstance(choice.get("text"), str)
+
+
+class RemoteCompletions:
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        self._endpoint = endpoint
+        self._model = model
+
+    async def generate(self, request: TextRequest) -> Text:
+        temperature = RETRY_TEMPERATURE if request.temperature is None and request.retry else request.temperature
+        body = {
+            "model": self._model,
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens + (request.reasoning.tokens if request.reasoning else 0),
+            "temperature": temperature,
+            "seed": request.seed,
+            "stop": request.stop or None,
+        }
+        reply = await self._endpoint.post("/completions", body)
+        choice, usage = reply["choices"][0], read_usage(reply)
+        check_not_empty(choice, choice["text"])
+        return Text(choice["text"], usage, cut=choice.get("finish_reason") == "length")
+
+    async def aclose(self) -> None:
+        await self._endpoint.aclose()

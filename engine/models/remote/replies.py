@@ -4,15 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from engine.core.errors import Outage
-from engine.core.literals import dump
-from engine.core.messages import Call, Message
-from engine.core.model import Usage
-from engine.formats.reasoning import THINK, split_reasoning
-
-Json = dict[str, Any]
+from engine.core.literals import Json, dump
+from engine.core.model import Call, Message, Usage
+from engine.formats.base import THINK, split_reasoning
 
 _STANDARD = {"role", "content", "tool_calls", "function_call", "refusal", "annotations", "audio", "name", "index"}
 _STANDARD_IN_CALL = {"id", "type", "function", "index"}
+_MAX_SESSIONS = 4096
 
 
 def read_message(message: Json, names: dict[str, str]) -> Message:
@@ -75,3 +73,21 @@ def read_usage(reply: dict[str, Any]) -> Usage:
     usage = reply.get("usage") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return Usage(usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, cached or 0)
+
+
+class Truncation:
+    """A conversation that has only grown since its last request must have more prompt tokens."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[list[int], int]] = {}
+
+    def seen(self, session: str, parts: list[Any], tokens: int) -> bool:
+        """`parts` are the request's tools and then its messages."""
+        marks = [hash(repr(part)) for part in parts]
+        earlier, before = self._last.pop(session, ([], 0))
+        self._last[session] = marks, tokens
+        if len(self._last) > _MAX_SESSIONS:
+            del self._last[next(iter(self._last))]
+        # Templates drop earlier reasoning once the user has spoken again, and the prompt may then shrink.
+        grown = len(marks) > len(earlier) and marks[: len(earlier)] == earlier and parts[-1]["role"] != "user"
+        return grown and 0 < tokens <= before

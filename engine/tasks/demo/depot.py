@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from engine.tools.marks import observation
+from engine.tools.function import observation
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from engine.tasks.suite import Case, Split, Step, Suite
-from engine.tools.marks import action, observation
+from engine.tools.function import action, observation
 from engine.tools.tool import Tool
 
 _OUTAGE_RATE = 0.8

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 
 from engine.tasks.suite import Case, Split, Step, Suite
-from engine.tools.marks import observation
+from engine.tools.function import observation
 from engine.tools.tool import Tool
 
 _MAX_STEPS = 3

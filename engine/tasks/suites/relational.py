@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.tasks.suite import Case, Split, Step, Suite
-from engine.tools.marks import observation
+from engine.tools.function import observation
 from engine.tools.tool import Tool
 
 _ROWS = 4

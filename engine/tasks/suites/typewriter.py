@@ -5,9 +5,9 @@ import string
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from engine.core.task import derive_seed
+from engine.core.tools import derive_seed
 from engine.tasks.suite import Case, Split, Step, Suite
-from engine.tools.marks import action
+from engine.tools.function import action
 from engine.tools.tool import Tool
 
 _WORDS = (  # noqa: SIM905

@@ -8,9 +8,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from engine.core.errors import InputError
+from engine.core.errors import SECRET_NAME, InputError, redact, without_keys
 from engine.core.files import read_object
-from engine.core.secrets import SECRET_NAME, redact, without_keys
 from engine.tools.servers import ServerConfig, Url, is_url, keys_among, keys_in_header, origin, read_config
 
 # As `mcp-remote` and `curl` take one.

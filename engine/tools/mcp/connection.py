@@ -14,8 +14,7 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import Implementation
 
-from engine.core.errors import one_line
-from engine.core.secrets import redact
+from engine.core.errors import one_line, redact
 from engine.core.version import __version__
 from engine.tools.mcp import launcher
 from engine.tools.mcp.config import Server
@@ -107,13 +106,8 @@ class Connection:
             error = error.exceptions[0]
         if error and isinstance(error.__cause__, httpx2.HTTPError):
             error = error.__cause__
-        cause = (
-            str(error)
-            if isinstance(error, MCPError | Refused | Throttled)
-            else one_line(error)
-            if error
-            else "it closed"
-        )
+        worded = isinstance(error, MCPError | Refused | Throttled)
+        cause = str(error) if worded else one_line(error) if error else "it closed"
         if isinstance(error, TimeoutError):
             cause = f"no reply in {START_SECONDS:g} s"
         return redact(cause + (f"; it wrote: {self._last_words}" if self._last_words else ""), self._server.secrets())

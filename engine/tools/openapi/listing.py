@@ -8,10 +8,8 @@ from urllib.parse import urljoin
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from engine.core.errors import InputError, one_line
-from engine.core.secrets import LONG_SECRET, SECRET_NAME, redact, without_keys
-from engine.core.task import Binding
-from engine.core.tools import Effect, ToolSpec
+from engine.core.errors import LONG_SECRET, SECRET_NAME, InputError, one_line, redact, without_keys
+from engine.core.tools import Binding, Effect, ToolSpec
 from engine.tools.listing import MAX_TOOLS, Listing, Names
 from engine.tools.openapi.document import read_document, references_in, shown
 from engine.tools.openapi.operations import Operation, Spec
@@ -100,12 +98,8 @@ def _operations(service: Service, document: dict[str, Any]) -> Iterator[tuple[Op
             if service.offers(*operation.labels):
                 keyed = bool(service.server) or spec.takes_keys(operation)
                 route, parameters = spec.route(operation, _server(service, spec, operation, keyed), fixed)
-                headers = service.headers if keyed else service.public_headers()
-                yield (
-                    operation,
-                    Target(route, headers, service.query if keyed else {}, service.path_slashes),
-                    parameters,
-                )
+                headers, query = (service.headers, service.query) if keyed else (service.public_headers(), {})
+                yield operation, Target(route, headers, query, service.path_slashes), parameters
     except (ValidationError, TypeError, AttributeError) as error:
         raise InputError(f"{place}: not valid OpenAPI: {one_line(error)}") from None
     except ValueError as error:
@@ -121,12 +115,7 @@ def _server(service: Service, spec: Spec, operation: Operation, keyed: bool) -> 
         raise ValueError(f"the spec does not say where the service runs; {advice}")
     if any(mark in check_url(url) for mark in "?#"):
         raise ValueError("a server's URL cannot have a query or a fragment")
-    if (
-        fetched
-        and keyed
-        and not service.server
-        and (service.headers or service.query)
-        and origin(url) != origin(service.spec)
-    ):
+    sends_keys = keyed and (service.headers or service.query)
+    if fetched and sends_keys and not service.server and origin(url) != origin(service.spec):
         raise ValueError(f"the spec would send your keys to {origin(url)}; if that is right, {advice}")
     return url.rstrip("/")

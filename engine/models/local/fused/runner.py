@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from engine.models.local.fused import kernel
-from engine.models.local.fused.memory import Arena, huge_empty
-from engine.models.local.fused.panels import interleave, pack
+from engine.models.local.fused.kernel import Arena, huge_empty, interleave, pack
 from engine.models.local.runner import Feed, flatten
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
@@ -89,7 +88,7 @@ class FusedRunner:
         )
         narrow = max(config.hidden_size, heads * size)
         wide = max(inner, (heads + 2 * shared) * size, narrow)
-        # For each row of a step: `normed`, `wide`, `partial`, `levels` and `units` in the kernel's Step.
+        # For each row of a step: `normed`, `wide`, `partial`, `levels` and `units` in the kernel's DecoderStep.
         self._scratch_widths = (narrow, wide, self._kernel.max_parts() * heads * (size + 2), wide // 2, 1)
         self._scratch = [torch.empty(0, width) for width in self._scratch_widths]
         self.bytes_per_token = 2 * len(body.layers) * shared * size * self._dtype.itemsize
@@ -130,7 +129,7 @@ class FusedRunner:
             self._scratch = [torch.empty(len(tokens), width) for width in self._scratch_widths]
         spans, rows = self._spans(feeds), np.array(wanted, np.int64)
         logits = torch.empty(len(wanted), self._model.head.outputs)
-        step = kernel.Step(
+        step = kernel.DecoderStep(
             spans.ctypes.data,
             rows.ctypes.data,
             *(tensor.data_ptr() for tensor in (cos, sin, hidden, *self._scratch, logits)),

@@ -1,0 +1,1 @@
+"""Ray: the session, the model deployment, and each job's actors."""

@@ -1,0 +1,208 @@
+"""What every Ray Serve deployment here shares, and the one deployment of a model that all jobs and services use."""
+
+import asyncio
+import io
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from engine.cluster.ray_internals import SESSION_ROUTER, bind_replica_to_loopback
+from engine.cluster.session import model_replicas, on_loopback, ray_failures, ray_session
+from engine.core.concurrency import TryAgain, retrying
+from engine.core.errors import InputError, Outage, ToolgroveError, one_line
+from engine.core.model import Completion, Model, Request
+from engine.models.loading import build_model
+from engine.models.plan import ModelPlan
+from engine.web.options import Address, listen, origin
+
+_REPLICA_DEATHS = 3
+# Serve kills a proxy that is not up after three checks of 5 s, which a busy machine can miss.
+_PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}}}
+
+
+def deployment(replica: type, name: str, *, replicas: int = 1, gpu: bool = False, **options: Any) -> Any:
+    """Replicas reserve no CPU, so they leave room for Ray Data on two cores."""
+    return serve.deployment(
+        replica,
+        name=name,
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": 0, "num_gpus": int(gpu)},
+        graceful_shutdown_timeout_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        **options,
+    )
+
+
+@contextmanager
+def running(application: Any, name: str, *, route: str | None = None, clean_up: bool) -> Iterator[Any]:
+    """Yield a handle to an application whose replica has `load_error`. A `route` needs `http_proxy` first."""
+    with serve_started(clean_up=clean_up):
+        try:
+            handle = serve.run(application, name=name, route_prefix=route)
+            if error := handle.load_error.remote().result():
+                raise error
+            yield handle
+        finally:
+            if clean_up:
+                with suppress(Exception):
+                    serve.delete(name)
+
+
+@contextmanager
+def serve_started(*, clean_up: bool = True) -> Iterator[None]:
+    """Start Serve without HTTP, unless it runs. Whoever started it stops it, if it then serves nobody."""
+    ours = not serve_is_running()
+    try:
+        if ours:
+            serve.start(proxy_location="Disabled")
+        yield
+    finally:
+        if ours and clean_up:
+            _stop_if_idle()
+
+
+@contextmanager
+def http_proxy(host: str, port: int, *, embedded: bool) -> Iterator[str]:
+    """Yields where Serve answers. A cluster has one such address, which whoever started Serve has chosen."""
+    if serve_is_running():
+        if not serve.status().proxies:
+            raise InputError("Serve runs on this cluster without HTTP; try again later, or use --ray_address local")
+        yield "the cluster's Serve, at "
+        return
+    if embedded:
+        with listen(host, port) as probe:
+            port = probe.getsockname()[1]
+    elif not 0 < port < 1 << 16:
+        raise InputError("on a cluster, --port must be from 1 to 65535")
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, controller_options=_PATIENT)
+    try:
+        yield origin(host, port)
+    finally:
+        if not embedded:
+            _stop_if_idle()
+
+
+def _stop_if_idle() -> None:
+    """Serve's controller ends by killing itself, and Ray prints that as a failure."""
+    with suppress(Exception), redirect_stdout(io.StringIO()):
+        if not serve.status().applications:
+            serve.shutdown()
+
+
+def serve_is_running() -> bool:
+    return any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
+
+
+async def ask_replica(send: Callable[[], Any], owner: str) -> Any:
+    """Raises an error that came back as a value. Serve does not retry what a dead replica held, so this does."""
+
+    async def once(attempt: int) -> Any:
+        response = send()
+        try:
+            return await response
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+        except ray.exceptions.RayActorError:
+            died = Outage(f"{owner}'s replica died {_REPLICA_DEATHS} times during one request")
+            raise TryAgain(died, pause=attempt + 1) from None
+
+    if isinstance(result := await retrying(once, _REPLICA_DEATHS - 1), ToolgroveError):
+        raise result
+    return result
+
+
+def sendable(error: Exception) -> ToolgroveError:
+    """Errors go back as values, since Serve would wrap them in tracebacks."""
+    return error if isinstance(error, ToolgroveError) else ToolgroveError(one_line(error))
+
+
+def thread_share(replicas: int) -> int:
+    """This replica's share of its node's cores. Ray would leave it one thread."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    here = next(node for node in nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    physical = psutil.cpu_count(logical=False) or 1
+    cores = min(int(here["Resources"].get("CPU", physical)), physical)
+    return max(cores // math.ceil(replicas / len(nodes)), 1)
+
+
+class Replica:
+    """A replica that fails to load keeps the error for `load_error`: Serve would retry a failed constructor."""
+
+    def __init__(self) -> None:
+        self.error: ToolgroveError | None = None
+        if on_loopback():
+            bind_replica_to_loopback()
+
+    async def load_error(self) -> ToolgroveError | None:
+        return self.error
+
+
+class ModelReplica(Replica):
+    def __init__(self, plan: ModelPlan, replicas: int) -> None:
+        super().__init__()
+        try:
+            self._model = build_model(plan, thread_share(replicas))
+        except Exception as error:
+            self.error = sendable(error)
+
+    async def complete(self, request: Request) -> Completion | ToolgroveError:
+        try:
+            return self.error or await self._model.complete(request)
+        except Exception as error:
+            return sendable(error)
+
+
+def model_deployment(*, replicas: int, gpu: bool, in_flight: int) -> Any:
+    """Bind it with the plan and the number of replicas."""
+    return deployment(
+        ModelReplica,
+        "model",
+        replicas=replicas,
+        gpu=gpu,
+        # A request waits for its own replica, however busy: another would not have its prefix.
+        max_ongoing_requests=2 * in_flight,
+        request_router_config=RequestRouterConfig(
+            request_router_class=SESSION_ROUTER, request_router_kwargs={"num_fallback_replicas": 0}
+        ),
+    )
+
+
+@contextmanager
+def deployed_model(plan: ModelPlan, name: str, asked: int | None, in_flight: int, *, clean_up: bool) -> Iterator[Model]:
+    """Deploy a model that runs here, with the replicas that were `asked` for, and give the client that reaches it."""
+    gpu, replicas = model_replicas(plan, asked)
+    application = model_deployment(replicas=replicas, gpu=gpu, in_flight=in_flight).bind(plan, replicas)
+    with running(application, name, clean_up=clean_up) as handle:
+        yield ServedModel(handle)
+
+
+class ServedModel:
+    """Keeps a search on one replica."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    async def complete(self, request: Request) -> Completion:
+        handle = self._handle.options(method_name="complete", session_id=request.session)
+        return await ask_replica(lambda: handle.remote(request), "the model")
+
+
+@contextmanager
+def http_service(
+    what: str, ray_address: str | None, http: Address, secrets: Iterable[str] = ()
+) -> Iterator[tuple[str, bool]]:
+    """Start or join Ray with Serve's HTTP proxy. Yields where that answers, and whether the Ray is embedded."""
+    with (
+        ray_session(ray_address) as embedded,
+        ray_failures(what, secrets=secrets),
+        http_proxy(http.host, http.port, embedded=embedded) as url,
+    ):
+        yield url, embedded

@@ -1,0 +1,224 @@
+"""Join a Ray cluster or start an embedded Ray on loopback, and find out what it has for a job."""
+
+import logging
+import math
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+import yaml
+
+from engine.cluster.ray_internals import forget_authentication, one_machine
+from engine.core.errors import InputError, ToolgroveError, one_line, redact
+from engine.core.options import environment
+from engine.models.plan import ModelPlan
+
+# Turning statistics off is not enough: Ray then still posts a report that says so, and finds its own
+# address by routing to a public one.
+_LOOPBACK_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_STORE_BYTES = 1 << 30
+#: Ray gives this label to the nodes that an autoscaler has started.
+_NODE_GROUP = "ray.io/node-group"
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[bool]:
+    """Yields whether the Ray is embedded. One that the caller has started is used as it is, and left running."""
+    with ExitStack() as stack:
+        stack.enter_context(_quiet())
+        embedded = False
+        if not ray.is_initialized():
+            address = address or _started_here()
+            embedded = address in (None, "local")
+            stack.enter_context(_embedded() if embedded else _joined(str(address)))
+        yield embedded
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise InputError("the Ray address must be a cluster's host:port; from outside it, use `ray job submit`")
+    try:
+        _init(address=address)
+    except Exception as error:
+        raise InputError(f"no Ray cluster answers at {address}: {one_line(error)}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _embedded() -> Iterator[None]:
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with (
+        tempfile.TemporaryDirectory(prefix="toolgrove-") as home,
+        environment(**_LOOPBACK_ONLY, **token),
+        one_machine(),
+    ):
+        # Ray asks the cloud providers' metadata services where it runs, unless its home holds this file.
+        # Workers get the real home back, for the model cache and for the user's tools.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        workers = {"env_vars": {"HOME": str(Path.home())}}
+        try:
+            with environment(HOME=home):
+                os.environ.pop("RAY_ADDRESS", None)
+                _init(address="local", include_dashboard=False, object_store_memory=_STORE_BYTES, runtime_env=workers)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _init(**options: Any) -> None:
+    """Ray's core reports, as an error, how Ray Data starts its actors; and it announces being told not to."""
+    level = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+    with environment(**level), open(os.devnull, "wb") as null, ExitStack() as restore:
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            restore.callback(os.close, saved)
+            restore.callback(os.dup2, saved, descriptor)
+            os.dup2(null.fileno(), descriptor)
+        forget_authentication()
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+def _started_here() -> str | None:
+    """The address that `ray start` left on this machine, if that cluster still answers."""
+    fallback = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    try:
+        address = Path(os.environ.get("RAY_TMPDIR", fallback), "ray", "ray_current_cluster").read_text().strip()
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except (OSError, ValueError):
+        return None
+    return address
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Ray's libraries set their own log levels as they start, so filters do what levels cannot."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    import ray.data
+    import ray.serve  # noqa: F401
+
+    handlers = [
+        handler
+        for name in ("ray", "ray.data", "ray.serve", "ray.tune")
+        for handler in logging.getLogger(name).handlers
+        if type(handler).__name__ != "SessionFileHandler"
+    ]
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+        for target in (*handlers, logging.getLogger("ray.serve")):
+            target.addFilter(drop)
+            stack.callback(target.removeFilter, drop)
+        yield
+
+
+def alive_nodes() -> list[dict[str, float]]:
+    """The resources of each node."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def gpu_count() -> int:
+    return int(sum(node.get("GPU", 0) for node in alive_nodes()))
+
+
+def on_loopback() -> bool:
+    """Whether this Ray is one machine that no other can join."""
+    return ray.util.get_node_ip_address() == "127.0.0.1"
+
+
+def most_nodes() -> list[dict[str, float]] | None:
+    """The resources of each node at the cluster's largest, or None if it scales to limits that it does not tell.
+
+    An autoscaler does not report its limits to Ray, but `ray up` leaves them in a file on the head.
+    """
+    if not any(_NODE_GROUP in node["Labels"] for node in ray.nodes()):
+        return alive_nodes()
+    try:
+        config = yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_bytes())
+        return [
+            {"CPU": kind["resources"]["CPU"], "GPU": kind["resources"].get("GPU", 0)}
+            for name, kind in config["available_node_types"].items()
+            for _ in range(kind.get("max_workers", config["max_workers"]) + (name == config["head_node_type"]))
+        ]
+    except (OSError, KeyError, TypeError, yaml.YAMLError):
+        return None
+
+
+def require(what: str, count: int, each: dict[str, float]) -> None:
+    """Refuse `count` processes that could never all be placed: Ray would wait for them for ever."""
+    each = {name: amount for name, amount in each.items() if amount}
+    nodes = most_nodes() if each else None
+    if nodes is None:
+        return
+    room = sum(min(math.floor(node.get(name, 0) / amount) for name, amount in each.items()) for node in nodes)
+    if room < count:
+        needs = " and ".join(f"{amount:g} {name}" for name, amount in each.items())
+        has = " and ".join(f"{sum(node.get(name, 0) for node in nodes):g} {name}" for name in each)
+        raise InputError(
+            f"{what} needs {count} x {needs}, and there is room for {room}: "
+            f"Ray has at most {has} on {len(nodes)} node(s)"
+        )
+
+
+def gpu_replicas(device: str, asked: int | None, what: str) -> tuple[bool, int]:
+    """Whether each copy of a model takes a GPU, and how many there are: by default one for each GPU, or one."""
+    gpus = gpu_count()
+    gpu = device == "cuda" or (device == "auto" and gpus > 0)
+    replicas = asked or (max(gpus, 1) if gpu else 1)
+    require(what, replicas, {"GPU": gpu})
+    return gpu, replicas
+
+
+def cpu_share(workers: int) -> int:
+    """The most CPUs that each of so many workers can have on the nodes that are up, and at least one."""
+    cpus = [int(node.get("CPU", 0)) for node in alive_nodes()]
+    return next((share for share in range(max(cpus), 0, -1) if sum(count // share for count in cpus) >= workers), 1)
+
+
+def last_line(error: Exception) -> str:
+    """Ray's errors hold whole tracebacks, whose last line is the cause."""
+    return " ".join(str(error).strip().rpartition("\n")[2].split())
+
+
+@contextmanager
+def ray_failures(work: str, *, secrets: Iterable[str] = (), advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ToolgroveError:
+        raise
+    except Exception as error:
+        cause = redact(f"{type(error).__name__}: {last_line(error)}", secrets)
+        raise ToolgroveError(f"Ray stopped {work} ({cause}){advice}") from error
+
+
+def model_replicas(plan: ModelPlan | None, asked: int | None) -> tuple[bool, int]:
+    """Whether each replica takes a GPU, as only those of a local model do, and how many there are."""
+    return gpu_replicas(plan.settings.device if plan and plan.checkpoint else "cpu", asked, "the model")
+
+
+def quiet_dataset(rows: list[dict[str, Any]], blocks: int) -> Any:
+    """A dataset of these rows that shows no progress of its own."""
+    import ray.data
+
+    dataset = ray.data.from_items(rows, override_num_blocks=blocks)
+    context = dataset.context
+    context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
+    return dataset

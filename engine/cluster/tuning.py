@@ -1,0 +1,163 @@
+"""A sweep on Ray: deploy once what its trials share, and let Ray Tune run and stop them.
+
+A trial only directs work, as a job's driver does. So it reserves no CPU, which keeps two cores from a deadlock,
+and it runs on the driver's node, where the sweep's files are.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Searcher
+
+from engine.cluster.deployments import serve_started
+from engine.cluster.executor import RayExecutor
+from engine.cluster.session import model_replicas, ray_failures, ray_session, require
+from engine.core.errors import ToolgroveError, one_line, redact
+from engine.core.options import environment
+from engine.core.terminal import note
+from engine.evaluation.judges import JudgePlan
+from engine.inference.job import Job
+from engine.inference.run_folder import RunFolder
+from engine.training.settings import TrainSettings
+from engine.tuning.sweep import Proposals, Sweep
+from engine.tuning.trials import DEFAULTS, TUNE_REPORT, SweepFolder, Trial, TrialRunner, Tuned, conclude, log_trial
+
+_TRIAL_DEATHS = 2
+# The sweep keeps its own state and logs, so Tune's are not written; and Ctrl-C must reach the caller.
+# Tune's newer output is never silent, and would send the user to a scratch folder.
+_TUNE_OPTIONS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+def sweep_on_ray(
+    sweep: Sweep, store: SweepFolder, job: Job, order: list[str], judge: JudgePlan | None, address: str | None
+) -> Tuned:
+    secrets = [*job.plan.secrets(), *(judge.model.secrets() if judge and judge.model else ())]
+    parallel = sweep.parallel or (2 if sweep.shares_model else 1)
+    with (
+        ray_session(address),
+        ray_failures("the sweep", secrets=secrets, advice="; run the command again to resume"),
+        _trial_runner(sweep, store, job, order, judge, parallel) as runner,
+    ):
+        defaults = replace(DEFAULTS, status="finished", measures=(runner.measure(DEFAULTS, len(order)),))
+        _announce(store, store.keep(defaults))
+        scheduler = sweep.asha and ASHAScheduler(
+            time_attr="queries",
+            grace_period=min(sweep.asha.first, len(order)),
+            reduction_factor=sweep.asha.factor,
+            max_t=len(order),
+        )
+        # These values reach a trial through the object store, and no file holds them.
+        trainable = tune.with_parameters(trial, runner=runner, secrets=secrets, cwd=os.getcwd(), env=dict(os.environ))
+        beside_the_driver = tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
+        with tempfile.TemporaryDirectory(prefix="toolgrove-") as scratch, environment(**_TUNE_OPTIONS):
+            tune.Tuner(
+                tune.with_resources(trainable, beside_the_driver),
+                tune_config=tune.TuneConfig(
+                    metric=sweep.metric,
+                    mode="max",
+                    search_alg=_Searcher(sweep, store),
+                    scheduler=scheduler or None,
+                    num_samples=-1,
+                    max_concurrent_trials=parallel,
+                    reuse_actors=True,
+                ),
+                run_config=tune.RunConfig(
+                    storage_path=scratch, verbose=0, failure_config=tune.FailureConfig(max_failures=_TRIAL_DEATHS)
+                ),
+            ).fit()
+        return conclude(runner)
+
+
+@contextmanager
+def _trial_runner(
+    sweep: Sweep, store: SweepFolder, job: Job, order: list[str], judge: JudgePlan | None, parallel: int
+) -> Iterator[TrialRunner]:
+    work, judging = (
+        job.work(RunFolder(store.place())),
+        judge and judge.work(sweep.judge_settings(store.place(TUNE_REPORT))),
+    )
+    copies = [model_replicas(each.model, each.settings.num_replicas) for each in (work, judging) if each]
+    require("serving the model beside the judge", sum(count for gpu, count in copies if gpu), {"GPU": 1})
+    work = replace(
+        work, model=work.model if sweep.shares_model else None, corpus=job.corpus if sweep.shares_retriever else None
+    )
+    with (
+        serve_started(),
+        RayExecutor().deployed(judging) if judging else nullcontext(RayExecutor()) as judge_executor,
+        RayExecutor().deployed(work, len(order), parallel) as executor,
+    ):
+        yield TrialRunner(
+            sweep=sweep, store=store, order=order, executor=executor, judge_executor=judge_executor, train=_train
+        )
+
+
+def _train(settings: TrainSettings) -> None:
+    """Only a sweep that trains imports torch."""
+    from engine.cluster.training import training_group
+    from engine.training.job import run_training
+
+    run_training(settings, training_group)
+
+
+def trial(config: dict[str, int], *, runner: TrialRunner, secrets: list[str], cwd: str, env: dict[str, str]) -> None:
+    os.chdir(cwd)
+    os.environ.update({name: value for name, value in env.items() if name not in os.environ})
+    number = config["number"]
+    try:
+        for measure in runner.measures(runner.store.trial(number)):
+            tune.report(asdict(measure))
+    except ToolgroveError as error:
+        runner.store.keep(replace(runner.store.trial(number), status="failed", error=redact(one_line(error), secrets)))
+
+
+class _Searcher(Searcher):
+    """Tune pickles this to a file, so it holds no settings, which may have keys."""
+
+    def __init__(self, sweep: Sweep, store: SweepFolder) -> None:
+        super().__init__(metric=sweep.metric, mode="max")
+        self._store, self._earlier = store, store.trials()[1:]
+        points = [trial.point for trial in self._earlier]
+        self._proposals = Proposals(sweep.space, sweep.search, sweep.trials, sweep.seed, points)
+        self._numbers: dict[str, int] = {}
+
+    def set_search_properties(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> dict[str, int] | str:
+        """Earlier trials come first. They report their stored measures, and so bring ASHA up to date."""
+        if (point := self._proposals.next()) is None:
+            return Searcher.FINISHED
+        number = self._numbers[trial_id] = len(self._numbers) + 1
+        if number > len(self._earlier):
+            self._store.keep(Trial(number=number, point=point))
+        elif (earlier := self._earlier[number - 1]).status == "failed":
+            self._store.keep(replace(earlier, status="running", error=None))
+        return {"number": number}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        ended = self._store.trial(self._numbers[trial_id])
+        if ended.status == "running":
+            cause = "the trial's process failed; Ray's logs have the cause" if error else None
+            ended = self._store.keep(replace(ended, status="failed" if error else "stopped", error=cause))
+        self._proposals.tell(ended.point, None if ended.error else getattr(ended.measures[-1], self.metric))
+        _announce(self._store, ended)
+
+
+def _announce(store: SweepFolder, ended: Trial) -> None:
+    if ended.error:
+        note(f"{ended.label}: failed: {ended.error}")
+        return
+    last = ended.measures[-1]
+    log_trial(store, ended)
+    note(f"{ended.label}: {ended.status}, {last.pass_rate:.1f}% of {last.queries}")

@@ -1,1 +1,0 @@
-"""Ray: the cluster, the model deployment and the pool of search actors."""

@@ -1,1 +1,0 @@
-"""Record what tools reply, and replay it without them."""

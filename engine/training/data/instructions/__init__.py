@@ -1,1 +1,0 @@
-"""Have a model write queries for sampled APIs."""
