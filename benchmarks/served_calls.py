@@ -14,7 +14,6 @@ import re
 import subprocess
 import sys
 import types
-import zipfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,37 +24,29 @@ import httpx
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks.contenders.loop import MAX_TOKENS, Loop, calls_in, prose_in
+from engine.core.chat import json_schema
+from engine.tasks.bfcl.source import Copy
 
 CATEGORIES = {"simple_python": 50, "multiple": 50, "parallel": 50, "parallel_multiple": 50, "irrelevance": 100}
 IN_FLIGHT = 8
-_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
 
 
 def read_cases(wheel: Path) -> list[dict]:
     """A seeded sample of each category."""
-    cases = []
-    with zipfile.ZipFile(wheel) as archive:
-
-        def records(folder: str, category: str) -> list[dict]:
-            return list(map(json.loads, archive.read(f"bfcl_eval/{folder}/BFCL_v4_{category}.json").splitlines()))
-
-        for category, count in CATEGORIES.items():
-            answers = [] if category == "irrelevance" else records("data/possible_answer", category)
-            truths = {answer["id"]: answer["ground_truth"] for answer in answers}
-            for case in random.Random(0).sample(records("data", category), count):
-                cases.append(case | {"category": category, "truth": truths.get(case["id"])})
+    cases, source = [], Copy(str(wheel))
+    worded = source.wording()
+    for category, count in CATEGORIES.items():
+        answers = [] if category == "irrelevance" else source.records(f"data/possible_answer/BFCL_v4_{category}.json")
+        truths = {answer["id"]: answer["ground_truth"] for answer in answers}
+        for case in random.Random(0).sample(source.records(f"data/BFCL_v4_{category}.json"), count):
+            worded(case["function"], category)
+            cases.append(case | {"category": category, "truth": truths.get(case["id"])})
     return cases
 
 
 def tools_of(case: dict) -> list[dict]:
-    def schema(value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        return {k: _TYPES.get(v, v) if k == "type" and isinstance(v, str) else schema(v) for k, v in value.items()}
-
-    note = " Note that the provided function is in Python 3 syntax."
-    functions = (f | {"description": f["description"] + note} for f in case["function"])
-    return [{"type": "function", "function": schema(function)} for function in functions]
+    functions = (each | {"parameters": json_schema(each["parameters"], "string")} for each in case["function"])
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def plain(cases: list[dict], model_path: str) -> dict[str, dict]:

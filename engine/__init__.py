@@ -3,9 +3,10 @@
 The names in `__all__` are the public Python API. Importing them loads neither Ray nor torch.
 """
 
-from engine.api import evaluate, infer, serve_app, train, tune
+from engine.api import evaluate, evaluate_bfcl, infer, serve_app, train, tune
 from engine.core.errors import InputError, ToolgroveError
 from engine.core.model import Call, Completion, Message, Model, Request
+from engine.core.task import SimulatedUser, UserTurn
 from engine.core.tools import ToolSpec
 from engine.core.trajectory import Node, Trajectory
 from engine.core.version import __version__
@@ -17,8 +18,8 @@ from engine.inference.reading import Run
 from engine.search.expand import Search
 from engine.search.strategies import Strategy
 from engine.tasks.agents import score_agent
-from engine.tasks.scoring import Scorer
-from engine.tasks.suite import Case, Step, Suite
+from engine.tasks.bfcl.suites import bfcl_suite
+from engine.tasks.suite import Case, Scorer, Step, Suite
 from engine.tools.function import action, observation
 from engine.tools.listing import ToolSource
 from engine.tools.tool import (
@@ -53,6 +54,7 @@ __all__ = [
     "Scorer",
     "Search",
     "Settings",
+    "SimulatedUser",
     "Step",
     "Strategy",
     "Suite",
@@ -63,9 +65,12 @@ __all__ = [
     "Trained",
     "Trajectory",
     "Tuned",
+    "UserTurn",
     "__version__",
     "action",
+    "bfcl_suite",
     "evaluate",
+    "evaluate_bfcl",
     "infer",
     "observation",
     "score_agent",

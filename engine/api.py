@@ -12,6 +12,7 @@ from engine.core.errors import InputError
 from engine.core.options import Place, RaySettings
 from engine.data.generation import Generated, run_generation
 from engine.data.settings import GenerationSettings
+from engine.evaluation.bfcl import BfclResults, BfclSettings, run_bfcl
 from engine.evaluation.job import report
 from engine.evaluation.judges import plan_judge
 from engine.evaluation.results import Results
@@ -50,6 +51,12 @@ def evaluate(runs: Place | Iterable[Place], *, config: Place | None = None, **se
     """Score runs, each a path or `NAME=PATH`, and write the verdicts, the tables and the report to `output`."""
     loaded = EvaluationSettings.load(settings, config)
     return report([runs] if isinstance(runs, str | os.PathLike) else list(runs), loaded, executor_for(loaded))
+
+
+def evaluate_bfcl(*, config: Place | None = None, **settings: Any) -> BfclResults:
+    """Run a model on the copy of BFCL at `data`, and write a run for each category and the report to `output`."""
+    loaded = BfclSettings.load(settings, config)
+    return run_bfcl(loaded, executor_for(loaded))
 
 
 def generate(*, config: Place | None = None, **settings: Any) -> Generated:

@@ -1,8 +1,8 @@
 """Run a job's items on workers, in this process or on Ray. Every job says what it needs with a `Work`."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -67,8 +67,8 @@ class Host:
 
     def __init__(self, work: Work, services: Services) -> None:
         retriever = services.retriever or (work.corpus.index().searcher() if work.corpus else None)
-        self._model = services.model or (build_model(work.model) if work.model else None)
-        self.worker: Any = work.worker(replace(services, model=self._model, retriever=retriever))
+        self._model = build_model(work.model) if work.model and not services.model else None
+        self.worker: Any = work.worker(replace(services, model=services.model or self._model, retriever=retriever))
 
     async def __call__(self, item: Any) -> Any:
         return await self.worker(item)
@@ -78,14 +78,17 @@ class Host:
         await close(self._model)
 
 
+@dataclass(frozen=True)
 class Executor:
-    """This one works in this process. `RayExecutor` is its form on a cluster."""
+    """This one works in this process. `RayExecutor` is its form on a cluster. What `services` has is used as it is."""
+
+    services: Services = field(default_factory=Services)
 
     def map(self, work: Work, items: Sequence[Any], report: Callable[[Any], None]) -> None:
         """Report each item's result in this process, in no fixed order. An error in `report` stops the work."""
 
         async def run() -> None:
-            async with aclosing(Host(work, Services())) as host:
+            async with aclosing(Host(work, self.services)) as host:
 
                 async def one(item: Any) -> None:
                     report(await host(item))
@@ -96,11 +99,20 @@ class Executor:
 
     def pool(self, work: Work) -> AbstractContextManager[Worker]:
         """Workers for items that depend on earlier results. The caller closes what it gets, in its own event loop."""
-        return nullcontext(Host(work, Services()))
+        return nullcontext(Host(work, self.services))
 
     def session(self, settings: RaySettings) -> AbstractContextManager[object]:
         """Keep what several pieces of work would each start anew."""
         return nullcontext()
+
+    @contextmanager
+    def sharing(self, work: Work) -> Iterator["Executor"]:
+        """An executor for several pieces of work with this one's model, whose weights are then loaded once."""
+        model = build_model(work.model) if work.model and work.model.checkpoint else None
+        try:
+            yield Executor(Services(model))
+        finally:
+            run_to_end(close(model))
 
 
 class _Hopeless(ToolgroveError):

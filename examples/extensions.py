@@ -60,7 +60,7 @@ class Distances:
 class Grounded:
     """An answer counts only if it repeats what a tool said on its path."""
 
-    def score(self, trajectory, state):
+    def score(self, case, trajectory, state):
         said = [message.content for node in trajectory.main_path()[:-1] for message in node.messages if message.answers]
         if any(text in (trajectory.final_answer or "") for text in said):
             return 1

@@ -1,8 +1,9 @@
-"""`toolgrove evaluate`: from run folders to a report. ToolEval's steps and call accuracy are its subcommands."""
+"""`toolgrove evaluate`: from run folders to a report. Its subcommands are ToolEval's steps, calls and BFCL."""
 
 import datetime
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
@@ -12,13 +13,14 @@ from rich.console import Console
 
 from engine.api import executor_for
 from engine.cli.flags import Arguments, add_command, add_flag, flag_values, require_flags, settings_from
-from engine.cli.tables import calls_table, print_results
+from engine.cli.tables import bfcl_table, calls_table, print_results
 from engine.core.errors import InputError
 from engine.core.folder import Folder
 from engine.core.job_folder import JobFolder
 from engine.core.options import LOCAL, MODEL, OWN, REMOTE, RUNNING
 from engine.core.terminal import note, printable
 from engine.evaluation import job
+from engine.evaluation.bfcl import BfclSettings, run_bfcl
 from engine.evaluation.calls.cases import BUNDLED_CASES, BUNDLED_FUNCTIONS, TODAY, CallCase, read_cases, read_functions
 from engine.evaluation.calls.job import contenders, evaluate_calls, write_results
 from engine.evaluation.settings import EvaluationSettings
@@ -28,6 +30,7 @@ from engine.inference.plan import Settings
 from engine.inference.tasks import list_tools
 
 _DEFAULT = "report"
+_CAUSES_SHOWN = 5
 _EVALUATOR = "tooleval_gpt-3.5-turbo_default"
 _PASS_RATE = {"output": "pass_rate_results", "evaluate_times": 4, "num_thread": 30}
 _WIN_RATE = {"output": "preference_results", "evaluate_times": 2, "num_thread": 3}
@@ -43,6 +46,7 @@ def register(parsers: Any) -> None:
     )
     _register_steps(steps)
     _register_calls(steps)
+    add_command(steps, "bfcl", "run a model on the Berkeley Function Calling Leaderboard", _bfcl, BfclSettings)
     report.prog, report.usage = parser.prog, "%(prog)s RUN [RUN ...] [FLAG ...]\n       %(prog)s STEP [FLAG ...]"
     report.epilog = f"Steps, each with its own --help: {', '.join(name for name in steps.choices if name != _DEFAULT)}."
     parse = parser.parse_known_args
@@ -136,6 +140,19 @@ def _score(arguments: Arguments) -> int:
             floor = "≥ " if scores.get(f"{name}_is_floor") else ""
             print(printable(f"{name:<20}{floor}{'unknown' if value is None else value}{interval}"))
     return 0
+
+
+def _bfcl(arguments: Arguments) -> int:
+    settings = settings_from(arguments, BfclSettings)
+    with redirect_stdout(sys.stderr):
+        done = run_bfcl(settings, executor_for(settings))
+    Console(stderr=arguments.json).print(bfcl_table(summary := done.summary()))
+    failed = Counter(query.reason for query in done.results.queries if query.outcome == "failed")
+    note(*(f"{count} undecided: {cause}" for cause, count in failed.most_common(_CAUSES_SHOWN)))
+    note(f"Results: {done.folder}/{job.REPORT}" + ("" if done.ok else " (the same command retries the rest)"))
+    if arguments.json:
+        print(json.dumps(summary))
+    return 0 if done.ok else 1
 
 
 def _register_calls(steps: Any) -> None:

@@ -100,8 +100,9 @@ def _first_request(plan: Plan, query_id: str | None) -> Request:
     if not chosen:
         raise InputError(f"{path}: no query has the id {query_id}")
     (task,) = resolve_tasks(chosen[:1], plan, path)
-    tools = plan.pack.offer([binding.spec for binding in task.bindings])
-    return Request(plan.pack.opening(task.query, task.overview), tools)
+    talk = task.conversation
+    tools = plan.pack.offer([binding.spec for binding in task.bindings if binding.spec.name not in talk.withheld])
+    return Request(plan.pack.opening(task.query, task.overview, talk.system, talk.history), tools)
 
 
 def _parse(arguments: Arguments) -> int:

@@ -17,7 +17,7 @@ from engine.inference.reading import Run
 
 _MAX_LABEL = 160
 _FAULTS = ["invented_calls", "invalid_calls", "cut_replies", "tool_errors", "trimmed_prompts", "overflows"]
-_FAULTS += ["repaired_replies", "loops"]
+_FAULTS += ["repaired_replies", "loops", "dropped_turns"]
 _TRUNCATED = (
     "The server truncated {} prompts: its token count stopped growing while the conversation grew. "
     "These answers may be wrong: raise its context"
@@ -67,6 +67,7 @@ def print_summary(run: Run, *, as_json: bool) -> None:
     ]
     lines = [
         f"{s['queries']} queries in {s['seconds']:.0f} s: {', '.join(outcomes)}",
+        *(["The search saw each task's check, so these are data to train on and no test score"] * s["sees_check"]),
         setup_line(s["format"], s["protocol"], s["runner"]),
         *([f"Scores: {', '.join(scores)}"] if scores else []),
         f"{s['model_calls']} model calls, {s['tool_calls']} tool calls: {', '.join(noted)}",
@@ -98,5 +99,5 @@ def answer_tree(trajectory: Trajectory) -> Tree:
             text = label(f"{row.name} {row.arguments}", "red" if row.pruned else "cyan")
             seen = Text("\n") + label(f"→ {'(simulated) ' * row.simulated}{row.observation}", "dim")
             branch = branch.add(text if row.name == FINISH else text + seen)
-        branches[row.id] = branch
+        branches[row.id] = branch if row.user is None else branch.add(label(row.user, "bold"))
     return branches[None]

@@ -178,3 +178,13 @@ def _accuracy(row: dict[str, Any]) -> str:
     if row["accuracy"] is None:
         return "-"
     return ("≥ " if row["undecided"] else "") + "{value:.1f} ({low:.0f} to {high:.0f})".format_map(row["accuracy"])
+
+
+def bfcl_table(summary: dict[str, Any]) -> Table:
+    lines = []
+    for name, each in summary["categories"].items():
+        rate = _rate(None if each["accuracy"] is None else Rate(each["accuracy"], each["low"], each["high"]))
+        floor = "≥ " if each["undecided"] and each["accuracy"] is not None else ""
+        lines.append((name, floor + rate, "{right} of {cases}".format_map(each)))
+    lines += [(name.replace("_", " "), _number(value, 1), "") for name, value in summary["columns"].items()]
+    return _table(("BFCL", "Accuracy, % (95%)", "Right"), lines)

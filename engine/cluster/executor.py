@@ -6,7 +6,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -61,9 +61,7 @@ class ClusterPacer:
 
 @dataclass(frozen=True)
 class RayExecutor(Executor):
-    """What `services` has is used as it is, and the rest is deployed for each piece of work."""
-
-    services: Services = field(default_factory=Services)
+    """What `services` lacks is deployed for each piece of work."""
 
     def map(self, work: Work, items: Sequence[Any], report: Callable[[Any], None]) -> None:
         with self.deployed(work, len(items)) as live:
@@ -106,6 +104,9 @@ class RayExecutor(Executor):
 
     def session(self, settings: RaySettings) -> AbstractContextManager[object]:
         return ray_session(settings.ray_address)
+
+    def sharing(self, work: Work) -> Any:
+        return self.deployed(work)
 
     @contextmanager
     def deployed(self, work: Work, count: int | None = None, users: int = 1) -> Iterator["RayExecutor"]:

@@ -19,7 +19,7 @@ from ray.tune.search import Searcher
 from engine.cluster.deployments import serve_started
 from engine.cluster.executor import RayExecutor
 from engine.cluster.session import model_replicas, ray_failures, ray_session, require
-from engine.core.errors import ToolgroveError, one_line, redact
+from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.core.options import environment
 from engine.core.terminal import note
 from engine.evaluation.judges import JudgePlan
@@ -43,7 +43,10 @@ def sweep_on_ray(
     sweep: Sweep, store: SweepFolder, job: Job, order: list[str], judge: JudgePlan | None, address: str | None
 ) -> Tuned:
     secrets = [*job.plan.secrets(), *(judge.model.secrets() if judge and judge.model else ())]
-    parallel = sweep.parallel or (2 if sweep.shares_model else 1)
+    shared = any(task.service is not None for task in job.tasks)
+    if shared and (sweep.parallel or 1) > 1:
+        raise InputError("the suite's cases share a service, so trials cannot run side by side; leave out `parallel`")
+    parallel = sweep.parallel or (2 if sweep.shares_model and not shared else 1)
     with (
         ray_session(address),
         ray_failures("the sweep", secrets=secrets, advice="; run the command again to resume"),

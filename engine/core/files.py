@@ -60,7 +60,10 @@ def read_text(path: str | Path, limit: int = MAX_DATA_BYTES) -> str:
 
 def read_records(path: str | Path) -> Iterator[Any]:
     """Yield the items of a JSON array, the lines of a JSON Lines file, or a file's single value."""
-    text = read_text(path)
+    yield from parse_records(read_text(path), path)
+
+
+def parse_records(text: str, path: object) -> Iterator[Any]:
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
     def skip(position: int) -> int:

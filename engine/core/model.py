@@ -1,5 +1,6 @@
 """Conversations in no particular model's dialect, and the `Model` protocol that continues them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -67,7 +68,8 @@ class Request:
     Without a `temperature` the model decodes in its own way, but it has to sample for a `retry`. `calls` says
     whether the reply may do without a call, must hold one, or is to be calls and nothing else. `reasoning` switches
     that on or off, and None leaves it to the model. `reasoning_tokens` is its budget, on top of `max_tokens`;
-    with None the two share `max_tokens`. `logprobs` asks for the completion's `tokens`.
+    with None the two share `max_tokens`. `logprobs` asks for the completion's `tokens`. `turn_starts` has the
+    place in `messages` of each turn of the user's, so that the oldest can be left out of a prompt that is too long.
     """
 
     messages: tuple[Message, ...]
@@ -84,6 +86,7 @@ class Request:
     reasoning: bool | None = field(default=None, repr=False)
     reasoning_tokens: int | None = field(default=None, repr=False)
     logprobs: bool = field(default=False, repr=False)
+    turn_starts: tuple[int, ...] = field(default=(), repr=False)
 
     def turns(self) -> list[Message]:
         """The messages, with the examples placed after the system text."""
@@ -121,7 +124,7 @@ class Completion:
     A malformed reply has a `problem`, and keeps its raw text in the message. `cut` says that the token
     limit ended it, and `trimmed` that part of the prompt was left out to fit the context. `truncated` says that
     a server shortened the prompt unasked, and `repaired` that the calls were written again under the grammar.
-    `runner` names what computed a local model's reply.
+    `runner` names what computed a local model's reply, and `dropped_turns` counts the earlier turns that were left out.
     """
 
     message: Message
@@ -133,6 +136,11 @@ class Completion:
     repaired: bool = False
     runner: str | None = None
     tokens: Tokens | None = None
+    dropped_turns: int = 0
+
+
+def user_places(messages: Sequence[Message]) -> tuple[int, ...]:
+    return tuple(place for place, message in enumerate(messages) if message.role == "user")
 
 
 class Model(Protocol):

@@ -1,11 +1,11 @@
-"""Tools as a model sees them, what their calls give back, and the task that offers them."""
+"""Tools as a model sees them, where their calls go, and what they give back."""
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ GIVE_ANSWER = "give_answer"
 GIVE_UP = "give_up_and_restart"
 #: In a model's own protocol, this tool stands in for giving up through Finish.
 GIVE_UP_TOOL = "give_up"
+#: The source of a tool that has only a schema. Nothing runs it: the calls are the answer, for the caller to run.
+CALLER = "caller"
 _ENVELOPE = re.compile(r'\{"error": (?P<fine>"", "response": )?')
 _STRING_START = re.compile(r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
 _REFUSALS = {"UNKNOWN_TOOL", "BAD_INPUT", "UNAUTHORIZED", "UNSUBSCRIBED", "TOO_MANY_REQUESTS", "RATE_LIMITED"}
@@ -104,6 +106,10 @@ class Observation:
         return cls(json.dumps({"error": error, "response": ""}, ensure_ascii=False), code)
 
 
+#: The result of a call that is left to the caller.
+PASSED_ON = Observation('{"error": "", "response": "Passed on to the caller."}')
+
+
 def clipped(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
@@ -166,23 +172,6 @@ class Binding:
     source: str
     address: tuple[str, ...]
     renamed: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Task:
-    """`overview` is the list of tools for the system text.
-
-    The answer must state `expected`, if that is known, and with `exact` be nothing else. `case` is the suite's case,
-    for a task that comes from one. A run's identity rests on a task's repr.
-    """
-
-    id: str
-    query: str
-    bindings: tuple[Binding, ...]
-    overview: str = ""
-    expected: str | None = None
-    case: Any = None
-    exact: bool = field(default=False, repr=False)
 
 
 def derive_seed(*parts: object) -> int:

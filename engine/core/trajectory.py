@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from engine.core.calls import final_answer
-from engine.core.literals import encodable
-from engine.core.model import Call, Message, Tokens, Usage
-from engine.core.tools import Change, Code, Observation, ToolSpec, unwrapped
+from engine.core.calls import answering, final_answer, without_finish
+from engine.core.literals import dump, encodable
+from engine.core.model import Call, Message, Tokens, Usage, assistant
+from engine.core.tools import FINISH, PASSED_ON, Change, Code, Observation, ToolSpec, unwrapped
 
 MARKER, VERSION = "toolgrove_trajectory", 1
 INVENTED_NAME = "invalid_hallucination_function_name"
@@ -29,7 +29,7 @@ class Score:
 
     `solved` needs the answer and the state to be right. Only a case that expects neither is solved by its
     steps, since a longer way to the right end is still a solution. `step_ratio` is calls made over calls expected.
-    A scorer of the user's gives the `value` and the `reason`, and decides `solved`.
+    `reason` says what is wrong. A scorer gives that and the `value`, and decides `solved`.
     """
 
     solved: bool | None = None
@@ -49,7 +49,8 @@ class Node:
     a reply unlike the siblings', and no later request sees it. `fault` is why a reply without calls was of no use.
     `depth` counts a thought as one level and a call as two, as ToolBench does. `end` is why a branch ends here:
     `answer`, one of `DEAD_ENDS`, the budget that ran out, or `left` if the search went on elsewhere. `cut` says
-    that the token limit ended the reply.
+    that the token limit ended the reply. `user` is what the user said to this answer: the branch then goes on, with
+    the tools that are named in `new_tools`.
     """
 
     parent: "Node | None" = field(default=None, repr=False)
@@ -69,6 +70,8 @@ class Node:
     tokens: Tokens | None = None
     model_seconds: float | None = None
     tool_seconds: float | None = None
+    user: str | None = None
+    new_tools: tuple[str, ...] = ()
 
     @property
     def code(self) -> Code | None:
@@ -84,6 +87,19 @@ class Node:
     def calls(self) -> list[tuple[Call, Observation]]:
         """Each call with its result."""
         return list(zip(self.reply.calls if self.reply else (), self.results, strict=True))
+
+    @property
+    def finish(self) -> Call:
+        """The `Finish` of an ending. Where calls for the caller to run are the answer, it lists them as JSON."""
+        if (last := self.calls[-1][0]).name == FINISH:
+            return last
+        calls = [call for call, result in self.calls if result.text == PASSED_ON.text]
+        return answering(dump([{"name": call.name, "arguments": call.values_or_empty()} for call in calls]))
+
+    def this_turn(self) -> list["Node"]:
+        """The steps to this one, since the user last spoke before it."""
+        path = self.path()
+        return path[1 + max((place for place, node in enumerate(path[:-1]) if node.user is not None), default=0) :]
 
     def adopt(self, child: "Node") -> "Node":
         assert child.reply
@@ -131,8 +147,12 @@ def messages_of(node: Node, protocol: str, compat: bool) -> tuple[Message, ...]:
         return (node.reply, Message("user", node.fault.text)) if node.fault else (node.reply,)
     calls = [replace(c, name=INVENTED_NAME) if compat and r.code == Code.UNKNOWN_TOOL else c for c, r in node.calls]
     texts = (unwrapped(result.text) if protocol == "own" else result.text for result in node.results)
-    answers = (Message("tool", text, answers=call) for call, text in zip(calls, texts, strict=True))
-    return replace(node.reply, calls=tuple(calls)), *answers
+    answers = [Message("tool", text, answers=call) for call, text in zip(calls, texts, strict=True)]
+    if node.user is None:
+        return replace(node.reply, calls=tuple(calls)), *answers
+    steps = (replace(node.reply, calls=tuple(calls[:-1])), *answers[:-1]) if calls[:-1] else ()
+    told = assistant(None, calls[-1]) if steps else node.reply
+    return *steps, without_finish(told) if protocol == "own" else told, Message("user", node.user)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -141,11 +161,14 @@ class Trajectory:
 
     `chosen` ends the path that is judged and learned from: the answer, or else an attempt that gave up. `expected` has
     what the task demanded, `search` the limits and the width of the search, and `sources` where each called tool
-    leads. One that is imported from ToolBench's files has only the `counts` that those tell.
+    leads. `system` and `history` are the task's own, and `state` is the final state as JSON data, so that the
+    trajectory can be scored again. One that is imported from ToolBench's files has only the `counts` that those tell.
     """
 
     query_id: str = ""
     query: str
+    system: str = ""
+    history: tuple[Message, ...] = ()
     expected: dict[str, Any] = field(default_factory=dict)
     method: str = ""
     search: dict[str, Any] = field(default_factory=dict)
@@ -158,6 +181,7 @@ class Trajectory:
     stop: str | None = None
     counts: dict[str, int] = field(default_factory=dict)
     seconds: float | None = None
+    state: Any = None
     solved: bool | None = None
     score: Score | None = None
 
@@ -171,14 +195,21 @@ class Trajectory:
 
     @property
     def final_answer(self) -> str | None:
-        return encodable(final_answer(self.answer.calls[-1][0])) if self.answer else None
+        return encodable(final_answer(self.answer.finish)) if self.answer else None
 
     def main_path(self) -> list[Node]:
-        """The steps to `chosen`, or without one the longest path, and of several the first."""
-        end = self.chosen or max(
-            self.root.walk(), key=lambda node: node.depth - sum(len(n.results) for n in node.path())
-        )
+        """The steps to `chosen`. Without one it is the longest path of the last turn, and of several the first."""
+        start = next((node for node in reversed(self.nodes) if node.user is not None), self.root)
+        end = self.chosen or max(start.walk(), key=lambda node: node.depth - sum(len(n.results) for n in node.path()))
         return end.path()[1:]
+
+    def turns(self) -> list[list[Node]]:
+        """The steps of the main path, with one list for each turn of the user's."""
+        turns: list[list[Node]] = [[]]
+        for node in self.main_path():
+            turns[-1].append(node)
+            turns += [[]] if node.user is not None else []
+        return turns
 
     def encode(self) -> bytes:
         """The stored form. What follows from the rest is left out, and a node names its parent by its place."""
@@ -224,7 +255,8 @@ class TreeRow:
 
     `id` is the row's place in the list, and `parent` that of an earlier row, or null below the query. `arguments` are
     as the model wrote them, and `code` is an answer file's `observation_code`. `pruned` says that the path ends here
-    without an answer, and `end` why it ends. `chosen` marks the path to the answer.
+    without an answer, and `end` why it ends. `chosen` marks the path to the answer. `user` is what the user said to
+    this row's answer.
     """
 
     id: int
@@ -245,6 +277,7 @@ class TreeRow:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
+    user: str | None = None
 
 
 def rows_of(node: Node, first: int, parent: int | None, *, chosen: bool = False) -> list[TreeRow]:
@@ -259,7 +292,7 @@ def rows_of(node: Node, first: int, parent: int | None, *, chosen: bool = False)
             row.name, row.arguments = call.name, call.arguments
         if result:
             row.observation, row.code, row.simulated = result.text, int(result.code), result.simulated
-    head, rows[-1].pruned, rows[-1].end = rows[0], node.pruned, node.end
+    head, rows[-1].pruned, rows[-1].end, rows[-1].user = rows[0], node.pruned, node.end, node.user
     head.reasoning, head.thought = node.reply.reasoning, node.reply.content
     head.model_seconds, head.tool_seconds = node.model_seconds, node.tool_seconds
     if usage := node.usage:

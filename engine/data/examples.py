@@ -1,7 +1,7 @@
 """Write a solution's steps as rows or pairs, with the format and the prompter that inference uses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,10 @@ def _numbered(solution: Solution) -> Iterator[tuple[str, Turn]]:
     return ((encodable(f"{name}#{number}"), turn) for number, turn in enumerate(solution.turns, 1))
 
 
+def _offered(solution: Solution, turn: Turn) -> tuple[ToolSpec, ...]:
+    return tuple(tool for tool in solution.tools if tool.name not in turn.withheld)
+
+
 def _tree(solution: Solution) -> str:
     return digest(solution.query, dump([tool.name for tool in solution.tools]))
 
@@ -31,6 +35,7 @@ class Branches:
     """The branches of a search. In one that is `wrong`, a branch has failed even if it ends in an answer."""
 
     def __init__(self, tree: Trajectory, *, wrong: bool) -> None:
+        self._history = len(tree.history)
         self._children: dict[int | None, list[TreeRow]] = defaultdict(list)
         self._answers: set[int | None] = set()
         for row in reversed(tree.rows(None)):
@@ -38,14 +43,18 @@ class Branches:
             if not wrong and (row.code == Code.ANSWER or row.id in self._answers):
                 self._answers |= {row.id, row.parent}
 
-    def failed_after(self, history: tuple[Message, ...]) -> Iterator[Message]:
+    def failed_after(self, history: tuple[Message, ...], said: Collection[str | None]) -> Iterator[Message]:
         """The replies that failed after the same calls and results, each cut to its first call.
 
-        A reply that the search made and never went on from has not failed.
+        A reply that the search made and never went on from has not failed. `said` has the user's later turns.
         """
         points: list[int | None] = [None]
-        for result in (message for message in history if message.answers):
-            points = [row.id for point in points for row, _ in self._next(point) if _gave(row, result)]
+        for message in [message for message in history if message.role != "system"][self._history + 1 :]:
+            rows = (row for point in points for row, _ in self._next(point))
+            if message.answers:
+                points = [row.id for row in rows if _gave(row, message)]
+            elif message.role == "user" and message.content in said:
+                points = [row.id for row in rows if row.user == message.content]
         for row, reply in (found for point in points for found in self._next(point)):
             if row.id not in self._answers and (row.end, row.code) != ("left", Code.OK):
                 yield reply
@@ -87,23 +96,24 @@ class Examples:
     def rows(self, solution: Solution, *, hints: bool) -> Iterator[Row | Dropped]:
         for place, turn in _numbered(solution):
             messages = (*turn.history, turn.hint) if hints and turn.hint else turn.history
-            if reason := self._unfit(turn.reply, solution.tools):
+            if reason := self._unfit(turn.reply, _offered(solution, turn)):
                 yield Dropped(place, reason)
             else:
-                prompt = self._prompt(solution, messages)
+                prompt = self._prompt(solution, turn, messages)
                 yield Row(id=place, tree=_tree(solution), prompt=prompt, reply=self._text(turn.reply))
 
     def pairs(self, solution: Solution, trees: Sequence[Branches]) -> Iterator[Pair | Dropped]:
         """The shared prompt has no hint, which would name the failed step."""
+        said = {node.user for node in solution.tree.nodes} if solution.tree else set()
         for place, turn in _numbered(solution):
             failed: list[Message] = []
-            for reply in (reply for tree in trees for reply in tree.failed_after(turn.history)):
+            for reply in (reply for tree in trees for reply in tree.failed_after(turn.history, said)):
                 if not any(same_call(reply.calls[0], call) for known in (turn.reply, *failed) for call in known.calls):
                     failed.append(reply)
             for number, reply in enumerate(failed, 1):
                 # The tree keeps no reasoning with the failed step.
                 good = replace(turn.reply, reasoning=None)
-                if reason := self._unfit(good, solution.tools) or self._unwritable(reply, solution.tools):
+                if reason := self._unfit(good, _offered(solution, turn)) or self._unwritable(reply, solution.tools):
                     yield Dropped(f"{place}.{number}", reason)
                     continue
                 # A thought on one side alone would be the easiest difference to learn.
@@ -112,7 +122,7 @@ class Examples:
                 yield Pair(
                     id=f"{place}.{number}",
                     tree=_tree(solution),
-                    prompt=self._prompt(solution, turn.history),
+                    prompt=self._prompt(solution, turn, turn.history),
                     chosen=self._text(good),
                     rejected=self._text(reply),
                 )
@@ -123,12 +133,12 @@ class Examples:
             if len(turn.reply.calls) != 1:
                 yield Dropped(place, f"the reply makes {'several calls' if turn.reply.calls else 'no call'}")
                 continue
-            opening = self._format.render(Request(turn.history[:1], solution.tools))
+            opening = self._format.render(Request(turn.history[:1], _offered(solution, turn)))
             system = opening.removeprefix("System: ").rpartition("\nAssistant:")[0]
             yield conversation(solution.query, system, (*turn.history[1:], turn.reply))
 
-    def _prompt(self, solution: Solution, messages: tuple[Message, ...]) -> str:
-        return self._prompter.prompt(Request(messages, solution.tools, self._shown))
+    def _prompt(self, solution: Solution, turn: Turn, messages: tuple[Message, ...]) -> str:
+        return self._prompter.prompt(Request(messages, _offered(solution, turn), self._shown))
 
     def _text(self, reply: Message) -> str:
         return encodable(self._format.supervise(self._pack.written(reply)))

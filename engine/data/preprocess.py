@@ -11,6 +11,7 @@ from typing import Any
 
 from engine.core.errors import InputError, expecting
 from engine.core.literals import encodable
+from engine.core.plugins import require_plugin
 from engine.core.stores import sync
 from engine.core.tools import FINISH, GIVE_UP_TOOL
 from engine.data.examples import Branches, Examples
@@ -57,7 +58,9 @@ def preprocess(
     settings = PreprocessSettings.load(given, config)
     _check(settings)
     verdicts = settings.pass_rate_file or [""] * len(settings.tool_data_dir)
-    folders = [TreeFolder(d, settings.method, file) for d, file in zip(settings.tool_data_dir, verdicts, strict=True)]
+    scorer = require_plugin("scorers", settings.scorer).make("score") if settings.scorer else None
+    places = zip(settings.tool_data_dir, verdicts, strict=True)
+    folders = [TreeFolder(place, settings.method, file, scorer) for place, file in places]
     plan = plan_rows(settings, folders)
     header, examples = _writer(plan.model, "pairs" if settings.pairs else "rows")
     summary = Summary(header.kind, header.format)
@@ -102,6 +105,8 @@ def _check(settings: PreprocessSettings) -> None:
         raise InputError("--output_file must be a path, not a URI")
     if len(settings.pass_rate_file) not in (0, len(folders)):
         raise InputError("--pass_rate_file needs one file for each folder of --tool_data_dir, in the same order")
+    if settings.scorer and (settings.pass_rate_file or not folders):
+        raise InputError("--scorer needs --tool_data_dir, and stands in for --pass_rate_file")
     if settings.with_examples and (not task or settings.prompt_pack):
         raise InputError("--with_examples needs --task; a --prompt_pack brings its own examples")
     own = settings.pairs or settings.drop_hints or task or settings.format not in ("auto", "toolllama")
@@ -182,7 +187,9 @@ def _save(path: Path, pieces: Iterable[str]) -> None:
 
 
 def plan_rows(settings: PreprocessSettings, folders: Sequence[TreeFolder]) -> Plan:
-    chosen = {name: value for name, value in settings.given(Settings).items() if name not in ("method", "compat")}
+    chosen = {
+        name: value for name, value in settings.given(Settings).items() if name not in ("method", "compat", "scorer")
+    }
     chosen |= {"task_split": settings.task_split} | (
         {"format": "toolllama", "protocol": "finish"} if settings.compat else {}
     )
@@ -226,14 +233,13 @@ def _pack_of_runs(folders: Sequence[TreeFolder], default: Pack) -> Pack:
     for folder in folders:
         pack = default
         recorded = (s for s in folder.solutions(None) if isinstance(s, Solution) and s.turns)
-        if folder.settings and (first := next(recorded, None)):
-            opening = first.tree.root.messages if first.tree else ()
-            system = system_of(opening)
+        if folder.settings and (first := next(recorded, None)) and (tree := first.tree):
+            opening, system = tree.root.messages, system_of(tree)
             # One protocol's text is of no use to the other.
             replaced = default.protocol != folder.protocol and (not system or names_finish(system))
             if folder.settings.get("task") and not replaced:
                 pack = default.model_copy(update={"system": system.replace("$", "$$")})
-            reworded = reword_opening(system, first.query, pack)
+            reworded = reword_opening(system, first.query, pack, tree.system, tree.history)
             if reworded[-1] != opening[-1] or (reworded != opening and not replaced):
                 raise InputError(f"{folder.name}: give the run's --prompt_pack, or `--prompt_pack default` for ours")
         elif folder.settings:

@@ -17,6 +17,7 @@ class PreprocessSettings(PromptSettings, SuiteSettings):
     only_passed: bool = described("keep only the paths that a scorer or a judge passed", False)
     keep_failed: bool = described("also keep the answers that a scorer failed", False)
     pass_rate_file: Texts = described("a judge's verdicts, one file for each folder; implies --only_passed", [])
+    scorer: str | None = described("score every trajectory again with this scorer of your own: file.py:name")
     pairs: bool = described("write preference pairs: a good step, and a failed one from the same point", False)
     drop_hints: bool = described("leave out the search's requests for a different step", False)
     task_split: Literal["train", "test"] = described("the split whose reference solutions --task gives", "train")

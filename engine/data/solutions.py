@@ -9,15 +9,17 @@ from engine.core.concurrency import run_to_end
 from engine.core.errors import InputError, expecting, one_line
 from engine.core.folder import StorageError
 from engine.core.model import Call, Message
+from engine.core.task import Conversation
 from engine.core.tools import FINISH, GIVE_UP, Code, ToolSpec, clipped
-from engine.core.trajectory import Trajectory
+from engine.core.trajectory import Trajectory, messages_of
 from engine.evaluation.stats import outcome
 from engine.formats.pack import Pack
 from engine.inference.plan import Plan
 from engine.inference.reading import find_runs
 from engine.inference.run_folder import RunFolder
 from engine.inference.tasks import suite_tasks
-from engine.tasks.suite import load_suite, worked
+from engine.tasks.scorers import apply_scorer
+from engine.tasks.suite import Scorer, load_suite, worked
 from engine.toolbench.answers import answer_name, histories
 from engine.toolbench.converted import convert
 from engine.toolbench.verdict_files import Votes, read_results, read_votes, step_texts
@@ -43,6 +45,8 @@ class Turn:
     history: tuple[Message, ...]
     reply: Message
     hint: Message | None = None
+    #: The names of the tools that only a later turn of the user's brings.
+    withheld: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +63,8 @@ class Solution:
 
     @property
     def answered(self) -> bool:
+        if self.tree and self.tree.answer:
+            return True
         last = self.turns[-1].reply.calls if self.turns else ()
         return bool(last) and last[-1].name == FINISH and finish(last[-1], salvage=True).code == Code.ANSWER
 
@@ -84,7 +90,10 @@ def as_searched(messages: Iterable[Message]) -> tuple[Message, ...]:
 class TreeFolder:
     """The trajectories in one folder, read one at a time. `settings` are empty for a folder of ToolBench's."""
 
-    def __init__(self, location: str, method: str | None = None, pass_rate_file: str | None = None) -> None:
+    def __init__(
+        self, location: str, method: str | None = None, pass_rate_file: str | None = None, scorer: Scorer | None = None
+    ) -> None:
+        self._scorer = scorer
         runs, folder = find_runs(location, method or DEFAULT_METHOD), RunFolder(location)
         self.name, self.settings = folder.name, runs[0].settings if runs else {}
         self.protocol: str = self.settings.get("protocol", "finish")
@@ -115,6 +124,12 @@ class TreeFolder:
                         place, "the file cannot be read", one_line(error).removeprefix(f"{place}: "), tree=True
                     )
                     continue
+                if self._scorer:
+                    try:
+                        run_to_end(apply_scorer(self._scorer, tree))
+                    except Exception as error:
+                        yield Dropped(place, "the scorer failed", one_line(error), tree=True)
+                        continue
                 tools = reword_tools(tree.tools, pack) if pack else tree.tools
                 turns, passed = tuple(_turns(tree, pack)), self._passed(tree)
                 yield Solution(
@@ -137,8 +152,10 @@ def _read_verdicts(path: str) -> dict[str, Votes]:
     return votes
 
 
-def system_of(opening: tuple[Message, ...]) -> str:
-    return "".join(message.content or "" for message in opening[:-1])
+def system_of(tree: Trajectory) -> str:
+    """The pack's part of the system text, without the task's own."""
+    text = "".join(message.content or "" for message in tree.root.messages if message.role == "system")
+    return text.removesuffix(tree.system).removesuffix("\n") if tree.system else text
 
 
 def _turns(tree: Trajectory, pack: Pack | None) -> Iterator[Turn]:
@@ -146,13 +163,19 @@ def _turns(tree: Trajectory, pack: Pack | None) -> Iterator[Turn]:
     if not (tree.chosen and pack):
         yield from (Turn(tuple(before), reply) for *before, reply in (histories(tree.chosen) if tree.chosen else ()))
         return
-    messages, hint = list(reword_opening(system_of(tree.root.messages), tree.query, pack)), None
+    messages, hint = list(reword_opening(system_of(tree), tree.query, pack, tree.system, tree.history)), None
+    withheld = frozenset(name for node in tree.nodes for name in node.new_tools)
     for node in tree.main_path():
         (reply, *after), hint = node.messages, node.hint or hint
+        reply = reply if node.user is None else node.reply or reply
         *before, joined = as_searched((*messages, reply))
         if reply.calls or after or node is tree.chosen:
-            yield Turn(tuple(before), joined, hint and reword_hint(hint, before[-1], pack))
+            yield Turn(tuple(before), joined, hint and reword_hint(hint, before[-1], pack), withheld)
             hint = None
+        if node.user is not None:
+            messages += messages_of(node, pack.protocol, tree.compat)
+            withheld -= set(node.new_tools)
+            continue
         results = (pack.result(result.text) for result in node.results)
         messages += [reply, *(replace(each, content=next(results)) if each.answers else each for each in after)]
 
@@ -164,6 +187,9 @@ def reference_solutions(plan: Plan) -> Iterator[Solution | Dropped]:
     for task in suite_tasks(plan):
         if task.case.steps is None:
             yield Dropped(task.id, "the case has no reference solution", tree=True)
+            continue
+        if suite.live or task.conversation != Conversation():
+            yield Dropped(task.id, "a conversation or a live service has to be searched: preprocess a run", tree=True)
             continue
         shown = {"examples": [run_to_end(worked(suite, task.case))], "protocol": "finish"}
         (exchange,) = pack.model_copy(update=shown).exchanges()

@@ -1,7 +1,7 @@
 """An evaluation from start to end, whole or in ToolEval's steps: check the input, grade, and write the results."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from engine.evaluation.grading import EXACT, VERDICTS, Grader, Grades, VerdictCa
 from engine.evaluation.judges import plan_judge
 from engine.evaluation.page.document import render
 from engine.evaluation.results import Judging, QueryResult, Results, table_files
-from engine.evaluation.run_set import RunSet, read_run, read_runs, split_name
+from engine.evaluation.run_set import RunSet, read_run, read_runs, refuse_guided, rescored, split_name
 from engine.evaluation.settings import JUDGE, EvaluationSettings
 from engine.evaluation.stats import preference
 from engine.evaluation.verdict_files import pass_rates, preferences, read_stored, stem
@@ -36,6 +36,8 @@ class Evaluation:
     """Bad input raises `InputError` on construction, before any judge is called or any file written."""
 
     def __init__(self, run_set: RunSet, settings: EvaluationSettings) -> None:
+        if settings.scorer:
+            run_set = rescored(run_set, settings.scorer)
         self.run_set = run_set
         self.settings = settings
         self.folder = JobFolder(settings.output, f"the folder for the results, {settings.output},")
@@ -173,10 +175,16 @@ def _text(value: object) -> str | None:
 def report(runs: Sequence[Place], settings: EvaluationSettings, executor: Executor) -> Results:
     if not runs and not settings.leaderboard:
         raise InputError("give at least one run: a folder, or NAME=PATH")
-    run_set = read_runs(list(map(split_name, runs)), settings.test_ids, settings.method)
+    return write_report(read_runs(list(map(split_name, runs)), settings.test_ids, settings.method), settings, executor)
+
+
+def write_report(
+    run_set: RunSet, settings: EvaluationSettings, executor: Executor, adjust: Callable[[Results], Results] = replace
+) -> Results:
     evaluation = Evaluation(run_set, settings)
     with evaluation.folder.claimed():
         grades, results = evaluation.run(executor)
+        results = adjust(results)
         files = {SUMMARY: json.dumps(results.summary(), indent=2).encode(), **dict(table_files(results))}
         for run in run_set.runs:
             files |= {
@@ -221,7 +229,8 @@ def convert(answer_dir: str, method: str, output: str) -> int:
     part = read_run(answer_dir, method)
     if part is None or method not in (part.method or ""):
         raise InputError(f"{Folder(answer_dir).name}: there is no answer file with {method} in its name")
-    answers = {key: replace(each.answer, method=method) for key, each in part.attempts.items() if each.answer}
+    attempts = refuse_guided(part).attempts
+    answers = {key: replace(each.answer, method=method) for key, each in attempts.items() if each.answer}
     try:
         write_file(output, json.dumps({key: answer.as_json() for key, answer in answers.items()}).encode())
     except RecursionError:

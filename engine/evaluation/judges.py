@@ -130,7 +130,9 @@ class Question:
 
 
 def about_answer(answer: Answer, kind: Kind = "answer") -> Question:
-    return Question(kind, answer.query, _whole(answer) if kind == "steps" else {"final_answer": answer.text})
+    """In a conversation, the last answer can only be judged with all that came before it."""
+    whole = kind == "steps" or any(turn.role == "user" for turn in answer.turns)
+    return Question(kind, answer.query, _whole(answer) if whole else {"final_answer": answer.text})
 
 
 def about_task(answer: Answer) -> Question:
@@ -146,6 +148,8 @@ def _whole(answer: Answer) -> dict[str, Any]:
     steps = [
         {name: _cut(value, _MAX_STEP) for name, value in turn.message.items()}
         if isinstance(turn.message, dict)
+        else {"user": _cut(turn.message, _MAX_STEP)}
+        if turn.role == "user"
         else _cut(turn.message, _MAX_STEP)
         for turn in turns
     ]

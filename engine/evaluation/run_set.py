@@ -1,5 +1,6 @@
 """Read the attempts of runs, from trajectories or ToolBench's files, and lay them over the test set of each subset."""
 
+import asyncio
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,14 +8,19 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from engine.core.errors import InputError
+from engine.core.concurrency import for_each, run_to_end
+from engine.core.errors import InputError, one_line
 from engine.core.files import read_records
 from engine.core.folder import Folder, below
 from engine.core.literals import encodable
+from engine.core.plugins import require_plugin
 from engine.core.tools import FINISH, Code
 from engine.core.trajectory import Score, Trajectory, TreeRow
+from engine.execution import DEFAULT_IN_FLIGHT
+from engine.inference.plan import SEES_CHECK
 from engine.inference.reading import StoredRun, find_runs
 from engine.inference.run_folder import CUT_SHORT, QUERIES, RECORDS, RunFolder
+from engine.tasks.scorers import apply_scorer
 from engine.tasks.scoring import CHECKS
 from engine.toolbench.converted import Answer, convert, import_converted, read_converted
 from engine.toolbench.subsets import SUBSETS, id_order, in_order, listed_ids
@@ -22,7 +28,7 @@ from engine.toolbench.subsets import SUBSETS, id_order, in_order, listed_ids
 WHOLE = "all"
 MAX_STEP_TEXT = 600
 MAX_STEPS = 300
-_TEXTS = ("reasoning", "thought", "name", "arguments", "observation")
+_TEXTS = ("reasoning", "thought", "name", "arguments", "observation", "user")
 _NAMED = re.compile(r"([^=/\\]+)=(.+)", re.DOTALL)
 _NAME = re.compile(r'[^./\\<>:"|?*][^/\\<>:"|?*]{0,99}')
 
@@ -69,6 +75,7 @@ class Part:
     listed: bool = False
     method: str | None = None
     model: str | None = None
+    guide: str | None = None
 
 
 def _names(path: Path, name: str, alone: bool) -> tuple[str, str]:
@@ -175,6 +182,7 @@ def _part(run: StoredRun, owner: str, subset: str) -> Part:
         listed=bool(queries),
         method=run.method,
         model=run.settings.get("model"),
+        guide=run.settings.get("guide"),
     )
 
 
@@ -195,6 +203,38 @@ class RunSet:
         return [(subset, query_id) for subset, ids in self.test_ids.items() for query_id in ids]
 
 
+def rescored(run_set: RunSet, name: str) -> RunSet:
+    """The runs with each trajectory scored anew. Their folders stay as they are. A scorer's error is no verdict."""
+    scorer = require_plugin("scorers", name).make("score")
+
+    async def again(part: Part) -> Part:
+        attempts = dict(refuse_guided(part, name).attempts)
+
+        async def one(key: str) -> None:
+            try:
+                await apply_scorer(scorer, trajectory := await asyncio.to_thread(part.trajectory, key))
+                attempts[key] = attempt_of(trajectory, attempts[key].answer)
+            except Exception as error:
+                attempts[key] = Attempt(status="failed", error=f"the scorer failed: {one_line(error)}")
+
+        await for_each(one, [key for key, attempt in attempts.items() if attempt.answer], DEFAULT_IN_FLIGHT)
+        return replace(part, attempts=attempts)
+
+    runs = {
+        run: {subset: [run_to_end(again(part)) for part in parts] for subset, parts in subsets.items()}
+        for run, subsets in run_set.runs.items()
+    }
+    return replace(run_set, runs=runs)
+
+
+def refuse_guided(part: Part, scorer: str = "") -> Part:
+    if (part.method or "").endswith(SEES_CHECK) or part.guide == os.path.basename(scorer):
+        raise InputError(
+            f"{part.place}: its search saw each task's check, so it is data to train on and has no test score"
+        )
+    return part
+
+
 def split_name(run: str | os.PathLike[str]) -> tuple[str | None, str]:
     """`NAME=PATH` or `PATH`. A path that exists is taken whole, since sweeps put `=` in their folders' names."""
     text = os.fspath(run)
@@ -212,7 +252,7 @@ def read_runs(
     grouped: dict[str, dict[str, list[Part]]] = {}
     places: set[tuple[str, str]] = set()
     for given, location in runs:
-        for part in read_parts(location, method):
+        for part in map(refuse_guided, read_parts(location, method)):
             name = given or part.owner
             part = replace(part, subset=Path(location).stem) if by_stem else part
             if not (_NAME.fullmatch(name) and name.isprintable()):

@@ -30,6 +30,7 @@ class EvaluationSettings(ExecutionSettings, DeviceSettings, EndpointSettings):
     method: str | None = described("which answer files to take from a folder that holds several methods")
     reference: str | None = described("the run that the others are compared with (default: the first)")
     leaderboard: Texts = described("a ToolEval leaderboard CSV, shown as further rows", [])
+    scorer: str | None = described("score every trajectory again with this scorer of your own: file.py:name")
     labels: PathText | None = described("a file of {query_id, label} to measure the judge against")
     price: Texts = described("NAME=PROMPT,COMPLETION[,CACHED] for a million tokens of a run, or of `judge`", [])
     pass_rate_result_path: PathText | None = described("take answer statuses from the pass-rate files in this folder")

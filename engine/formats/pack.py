@@ -3,13 +3,14 @@
 import re
 import string
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
-from engine.core.calls import without_finish
+from engine.core.calls import answering, without_finish
 from engine.core.errors import InputError, validated
 from engine.core.files import read_yaml
 from engine.core.literals import dump
@@ -144,9 +145,25 @@ class Pack(_Data):
         schema = {"type": "object", "properties": properties, "required": ["return_type"]}
         return ToolSpec(FINISH, self.finish, schema)
 
-    def opening(self, query: str, overview: str) -> tuple[Message, ...]:
-        system, user = fill(self.system, tools=overview), Message("user", fill(self.user, query=query))
-        return (user,) if self.own and not system.strip() else (Message("system", system), user)
+    def opening(
+        self, query: str, overview: str, system: str = "", history: Sequence[Message] = ()
+    ) -> tuple[Message, ...]:
+        """The messages before the first reply. A task's own `system` text follows the pack's."""
+        system = "\n".join(filter(None, (fill(self.system, tools=overview), system)))
+        turns = self.worded([*history, Message("user", query)])
+        return turns if self.own and not system.strip() else (Message("system", system), *turns)
+
+    def worded(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        """A conversation in this pack's words and protocol."""
+
+        def worded(place: int, message: Message) -> Message:
+            if message.role == "user":
+                return replace(message, content=fill(self.user, query=message.content))
+            if message.role == "assistant" and not (message.calls or self.own):
+                return assistant(None, replace(answering(message.content or ""), id=f"done{place:05}"))
+            return message
+
+        return tuple(worded(*each) for each in enumerate(messages))
 
     def exchanges(self) -> tuple[tuple[Message, ...], ...]:
         """The examples as conversations."""

@@ -1,33 +1,39 @@
 """One episode is one search for a task's answer. Batch runs and HTTP both run episodes, on Ray or in one process."""
 
 import asyncio
-import math
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from contextlib import aclosing, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from engine.core.errors import ToolgroveError
 from engine.core.folder import Folder
-from engine.core.model import Model
-from engine.core.tools import FINISH, Binding, Environment, Task
+from engine.core.model import Message, Model, close
+from engine.core.plugins import Reference
+from engine.core.task import Task
+from engine.core.tools import CALLER, Binding, Change, Effect, Environment
 from engine.core.trajectory import Trajectory
 from engine.execution import Services
 from engine.formats.pack import Pack
 from engine.inference.journal import Journal
+from engine.inference.marks import Marks
 from engine.inference.open_domain import ToolLookup, offered
 from engine.inference.plan import Plan
-from engine.inference.sources import ToolRuntime
+from engine.inference.sources import CASE_SOURCE, ToolRuntime
 from engine.inference.tasks import CaseTools
+from engine.models.loading import build_model
 from engine.retrieval.lookup import Hit, Lookup
-from engine.search.expand import Observer, Search
+from engine.search.calls import was_refused
+from engine.search.expand import Guide, Observer, Search
+from engine.search.guides import JUDGE, judgement, likelihood
 from engine.search.rules import Budget, Meter, Rules
 from engine.search.strategies import Strategy, solve
-from engine.tasks.scoring import Scorer, score
-from engine.tasks.suite import Case, load_suite
-from engine.tools.function import invoke
+from engine.search.user import User
+from engine.tasks.service import ServiceQueue
+from engine.tasks.suite import Scorer, load_suite
+from engine.tools.toolbox import Toolbox
 
 
 class Agent:
@@ -38,8 +44,17 @@ class Agent:
         self.plan, self.model, self.retriever = plan, services.model, services.retriever
         self.tools = ToolRuntime(plan, services.model, services.pacer)
         self.suite = load_suite(plan.suite) if plan.suite else None
-        self.scorer: Scorer | None = plan.scorer.make("score") if plan.scorer else None
+        own = self.suite.scorer if self.suite else None
+        self.scorer: Scorer | None = plan.scorer.make("score") if plan.scorer else own
+        self.guide: Scorer | None = plan.guide.make("score") if isinstance(plan.guide, Reference) else None
+        self.user_model, self.guide_model = (each and build_model(each) for each in (plan.user_model, plan.guide_model))
         self.rules = plan.rules()
+        self.queue = ServiceQueue(self.suite, plan.settings.tool_timeout) if self.suite else None
+
+    def undone(self, bindings: Iterable[Binding]) -> set[str]:
+        """The names of the tools whose calls a suite's set-up undoes, which are the suite's own."""
+        sources = {CASE_SOURCE, *self.plan.suite_sources} if self.suite and self.suite.set_up else set()
+        return {binding.spec.name for binding in bindings if binding.source in sources}
 
     def episode(self, task: Task) -> "Episode":
         """An episode with the plan's settings, which the caller may change before it runs."""
@@ -49,7 +64,8 @@ class Agent:
         )
 
     async def aclose(self) -> None:
-        await self.tools.aclose()
+        for resource in (self.tools, self.user_model, self.guide_model):
+            await close(resource)
 
 
 @dataclass(eq=False, slots=True)
@@ -76,60 +92,78 @@ class Episode:
     async def run(
         self, observer: Observer | None = None, *, folder: Folder | None = None, scored: bool = True
     ) -> Trajectory:
-        """Search, and score the result. A journal in the `folder` keeps irreversible calls from being repeated."""
-        agent, task, started = self.agent, self.task, time.monotonic()
-        settings, guarded = agent.plan.settings, agent.tools.irreversible(task.bindings)
+        """Search, and score the result. A journal in the `folder` keeps irreversible calls from being repeated.
+
+        An episode that is not `scored` leaves a suite's service as it finds it.
+        """
+        agent, task = self.agent, self.task
         case = CaseTools(agent.suite, task) if agent.suite else None
-        async with aclosing(agent.tools.toolbox(task, case)) as toolbox:
-            model: Model = agent.model
-            environment: Environment = toolbox
-            if folder:
-                model = environment = self.journal = Journal(folder, task.id, model, toolbox, guarded)
-                if guarded or settings.tool_lookups or settings.unchanged:
-                    await asyncio.to_thread(self.journal.load)
-
-            def add(binding: Binding) -> None:
-                toolbox.add(binding)
-                guarded.update(agent.tools.irreversible([binding]))
-
-            if agent.retriever and settings.tool_lookups:
-                environment = ToolLookup(
-                    environment, list(task.bindings), add, agent.retriever, self.top_k, settings.tool_lookups
-                )
-            search = Search(task, model, environment, self.pack, self.rules, observer)
+        async with (
+            agent.queue.turn(task.case, task.service) if agent.queue and scored else nullcontext(),
+            aclosing(agent.tools.toolbox(task, case)) as toolbox,
+        ):
+            started, marks = time.monotonic(), Marks(agent.suite, task, toolbox, case)
+            search, user = await self._parties(toolbox, marks, observer, folder)
             self.meter = search.meter
-            trajectory = await solve(search, self.strategy)
+            trajectory = await solve(search, self.strategy, user)
             trajectory.method, trajectory.seconds = self.method, round(time.monotonic() - started, 4)
             trajectory.sources = _sources(trajectory, toolbox.bindings)
             if scored:
-                wanted = agent.scorer or (task.case and task.case.state is not None)
-                end = trajectory.answer if wanted else None
-                await self._score(trajectory, await case.final_state(toolbox, end) if case and end else None)
+                await marks.mark(trajectory, trajectory.answer or search.floor, agent.scorer)
+                forgot = self.journal and self.journal.replayed and not agent.undone(task.bindings)
+                if forgot and _failed_on_state(trajectory):
+                    raise ToolgroveError(
+                        "its state cannot be checked: it was resumed, and its tools have lost their memory"
+                    )
         return trajectory
 
-    async def _score(self, trajectory: Trajectory, state: Any) -> None:
-        """Only the path to the answer counts. The user's scorer overrules what the task expects."""
-        task, answer = self.task, trajectory.answer
-        case = task.case or Case(task.query, task.expected, exact=task.exact)
-        expected = {"answer": case.answer, "exact": case.exact or None, "state": case.state}
-        expected["steps"] = case.steps and [{"name": step.name, "arguments": step.arguments} for step in case.steps]
-        trajectory.expected = {name: value for name, value in expected.items() if value is not None}
-        calls = [
-            call.name for node in (answer.path() if answer else ()) for call, _ in node.calls if call.name != FINISH
-        ]
-        checks = score(case, answer=trajectory.final_answer, calls=calls, state=state)
-        if checks.state is False and self.journal and self.journal.replayed:
-            raise ToolgroveError("its state cannot be checked: it was resumed, and its tools have lost their memory")
-        trajectory.solved, trajectory.score = checks.solved, checks if task.case else None
-        if scorer := self.agent.scorer:
-            given = await invoke(partial(scorer.score, trajectory, state), {})
-            value, reason = given if isinstance(given, tuple) else (given, None)
-            if not math.isfinite(value):
-                raise ToolgroveError(f"the scorer gave {value}, which is no score")
-            trajectory.solved = bool(value >= 1)
-            trajectory.score = replace(
-                checks, solved=trajectory.solved, value=float(value), reason=reason and str(reason)
+    async def _parties(
+        self, toolbox: Toolbox, marks: Marks, observer: Observer | None, folder: Folder | None
+    ) -> tuple[Search, User]:
+        agent, task, settings = self.agent, self.task, self.agent.plan.settings
+        undone = agent.undone(task.bindings)
+        guarded = agent.tools.irreversible(task.bindings) - undone
+        environment: Environment = toolbox
+        if folder:
+            environment = self.journal = Journal(folder, task.id, agent.model, toolbox, guarded, undone)
+            if guarded or settings.tool_lookups or settings.unchanged:
+                await asyncio.to_thread(self.journal.load)
+
+        def add(binding: Binding) -> None:
+            toolbox.add(binding)
+            guarded.update(agent.tools.irreversible([binding]))
+
+        if agent.retriever and settings.tool_lookups:
+            environment = ToolLookup(
+                environment, list(task.bindings), add, agent.retriever, self.top_k, settings.tool_lookups
             )
+        start = await _redone(task.conversation.history, toolbox)
+        own = agent.plan.user_model
+        manner = (own.settings.temperature, own.max_tokens) if own else ()
+        user = User(task, self._journalled(agent.user_model or agent.model), self.rules.seed, *manner)
+        model, guide = self._journalled(agent.model), self._guide(marks, user)
+        return Search(task, model, environment, self.pack, self.rules, observer, start=start, guide=guide), user
+
+    def _journalled(self, model: Model) -> Model:
+        return self.journal.around(model) if self.journal else model
+
+    def _guide(self, marks: Marks, user: User) -> Guide | None:
+        agent = self.agent
+        if agent.plan.settings.sees_check:
+            return partial(marks.checked, agent.scorer, user)
+        if agent.guide:
+            return partial(marks.guessed, agent.guide)
+        if agent.plan.guide == JUDGE:
+            return partial(judgement, self._journalled(agent.guide_model or agent.model))
+        return likelihood if agent.plan.guide else None
+
+
+def _failed_on_state(trajectory: Trajectory) -> bool:
+    """Whether the state may be why it failed. There is no telling what a scorer went by."""
+    score = trajectory.score
+    if not (score and trajectory.answer and trajectory.solved is False):
+        return False
+    return score.state is False or (score.value is not None and trajectory.state is not None)
 
 
 def _sources(trajectory: Trajectory, bindings: Iterable[Binding]) -> dict[str, Any]:
@@ -138,5 +172,16 @@ def _sources(trajectory: Trajectory, bindings: Iterable[Binding]) -> dict[str, A
     return {
         b.spec.name: {"source": b.source, "address": b.address, "effect": b.spec.effect, "renamed": dict(b.renamed)}
         for b in bindings
-        if b.spec.name in called
+        if b.spec.name in called and b.source != CALLER
     }
+
+
+async def _redone(history: Sequence[Message], toolbox: Toolbox) -> tuple[Change, ...]:
+    """Bring this search's copies of the tools to the state that the history left. Nothing irreversible is called."""
+    forked = {tool.name for tool in toolbox.tools if tool.effect == Effect.WRITE}
+    changes: list[Change] = []
+    made = (message.answers for message in history if message.answers and not was_refused(message.content or ""))
+    for call in (call for call in made if call.name in forked):
+        result = await toolbox.call(call.name, call.values_or_empty(), changes)
+        changes += [] if result.effect == Effect.READ else [Change(call.name, call.values_or_empty(), result)]
+    return tuple(changes)

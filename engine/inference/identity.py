@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.core.files import read_text
 from engine.core.plugins import Reference, code_digest, code_name, digest_all
-from engine.core.tools import Task
+from engine.core.task import Task
 from engine.inference.plan import Plan
 from engine.inference.sources import tool_servers
 from engine.models.checkpoint import fingerprint, on_disk
@@ -22,13 +22,20 @@ _MODEL_FILES = ("chat_template.jinja", "generation_config.json", "tokenizer_conf
 
 def run_identity(plan: Plan, tasks: Sequence[Task], corpus: Corpus | None = None) -> dict[str, Any]:
     settings, suite, model, simulator = plan.settings, plan.suite, plan.model, plan.simulator
-    suite_code = suite.environment if isinstance(suite, Suite) else suite
-    own_code = [model.factory, model.format_code, plan.strategy, plan.scorer, suite_code]
+    suite_code: list[Any] = [suite]
+    if isinstance(suite, Suite):
+        suite_code = [suite.environment, suite.set_up, suite.read_state, suite.tear_down, suite.scorer]
+    guide = plan.guide if isinstance(plan.guide, Reference) else None
+    own_code = [model.factory, model.format_code, plan.strategy, plan.scorer, guide, *suite_code]
+    # A suite draws the same first cases however many it draws, so a rerun may ask for more.
+    known = tasks[:1] if suite else tasks
+    helpers = [each for each in (plan.user_model, plan.guide_model) if each]
     return settings.pinned() | {
         # Files may move, so code of the user's goes by its name here, and by its text under `code`.
         "method": settings.method_name,
         "scorer": settings.scorer and os.path.basename(settings.scorer),
-        "task": suite and (os.path.basename(settings.task) if isinstance(settings.task, str) else "custom"),
+        "guide": os.path.basename(settings.guide or "") or plan.guide,
+        "task": os.path.basename(task) if isinstance(task := settings.task, str) else task and (task.name or "custom"),
         "backbone_model": model.backbone,
         "model": model.identity,
         "format": model.format,
@@ -40,9 +47,11 @@ def run_identity(plan: Plan, tasks: Sequence[Task], corpus: Corpus | None = None
         "task_code": suite and code_name(suite if isinstance(suite, Reference) else suite.draw),
         "corpus": corpus and digest_all(repr((each.raw, each.binding, each.listed)) for each in corpus.documents),
         "retriever": corpus and _retriever_identity(corpus),
-        # A suite draws the same first cases however many it draws, so a rerun may ask for more.
-        "queries_and_api_docs": digest_all(map(repr, tasks[:1] if suite else tasks)),
-        "endpoint": " and ".join(each.endpoint for each in (model, simulator) if each and each.endpoint) or None,
+        "queries_and_api_docs": digest_all(map(repr, known)),
+        "conversations": digest_all(repr((task.conversation, task.setup)) for task in known),
+        "helper_models": digest_all(repr((each.identity, each.settings.pinned())) for each in helpers),
+        "endpoint": " and ".join(each.endpoint for each in (model, simulator, *helpers) if each and each.endpoint)
+        or None,
         "tool_servers": digest_all(map(repr, sorted(tool_servers(plan).items()))),
         "code": code_digest([*_given_tools(plan), *filter(None, own_code)]),
         "api_files": digest_all(_api_files(plan, tasks)),

@@ -11,8 +11,10 @@ from typing import Any
 from engine.core.errors import InputError, Outage, one_line, prefixed, redact
 from engine.core.folder import StorageError
 from engine.core.literals import encodable
-from engine.core.tools import Binding, Task
-from engine.execution import Ending, ExecutionSettings, Executor, RunAlone, Services, Work, run_items
+from engine.core.plugins import Reference
+from engine.core.task import Task
+from engine.core.tools import Binding
+from engine.execution import DEFAULT_IN_FLIGHT, Ending, ExecutionSettings, Executor, RunAlone, Services, Work, run_items
 from engine.inference.episode import Agent
 from engine.inference.identity import run_identity
 from engine.inference.journal import JOURNAL, Overtaken, calls_in_doubt
@@ -24,6 +26,7 @@ from engine.inference.sources import named_bindings, plan_tools, source_checker,
 from engine.inference.tasks import resolve_tasks, suite_tasks
 from engine.models.plan import CHAT, MAX_CHAT_TOOLS
 from engine.retrieval.lookup import Corpus
+from engine.tasks.suite import load_suite
 from engine.toolbench.queries import MAX_APIS, parse_queries, read_queries
 
 Queries = Iterable[str | dict[str, Any]]
@@ -42,14 +45,19 @@ class Job:
     identity: dict[str, Any]
 
     def work(self, folder: RunFolder, bindings: Sequence[Binding] = ()) -> Work:
-        settings = self.plan.settings
+        """Cases that share a service take turns by a lock, so they all run in one process."""
+        settings, services = self.plan.settings.part(ExecutionSettings), {task.service for task in self.tasks}
+        if services != {None}:
+            most = settings.num_thread or DEFAULT_IN_FLIGHT
+            in_flight = most if None in services else min(most, len(services))
+            settings = settings.model_copy(update={"num_actors": 1, "num_thread": in_flight})
         return Work(
             name=folder.name,
             worker=partial(QueryWorker, self.plan, folder, bindings),
-            settings=settings.part(ExecutionSettings),
+            settings=settings,
             model=self.plan.model,
             corpus=self.corpus,
-            paced=bool(settings.rate_limit),
+            paced=bool(self.plan.settings.rate_limit),
             secrets=self.plan.secrets(),
         )
 
@@ -61,8 +69,9 @@ def check_job(settings: Settings, queries: Queries | None = None) -> Job:
     tasks, source = _tasks(plan, queries)
     plan = plan.with_model().with_simulator(corpus, source if source == settings.input_query_file else None)
     _check_tools(plan, tasks, source, corpus)
-    if plan.scorer:
-        plan.scorer.make("score")
+    scorer = plan.scorer.make("score") if plan.scorer else plan.suite and load_suite(plan.suite).scorer
+    if isinstance(plan.guide, Reference) and type(plan.guide.make("score")) is type(scorer) and not settings.sees_check:
+        raise InputError("--guide names what scores the tasks; write `--guide check`, which marks the run as no test")
     return Job(plan, tasks[: settings.limit], corpus, run_identity(plan, tasks, corpus))
 
 

@@ -12,7 +12,9 @@ import json
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, cast
 
 from pydantic import TypeAdapter
@@ -41,18 +43,25 @@ class Overtaken(ToolgroveError):
 class Journal:
     """Both the `Model` and the `Environment` of one search. `guarded` names the tools that must not be repeated.
 
+    The calls of those in `undone` are made again, since a suite's set-up has undone them.
     Part `n` of a query's journal holds what is new since part `n - 1`. A later entry for a call replaces an earlier.
     """
 
     def __init__(
-        self, folder: Folder, query_id: str, model: Model, environment: Environment, guarded: Collection[str]
+        self,
+        folder: Folder,
+        query_id: str,
+        model: Model,
+        environment: Environment,
+        guarded: Collection[str],
+        undone: Collection[str] = (),
     ) -> None:
         self.tools = environment.tools
         self._folder = folder
         self._query_id = query_id
         self._model = model
         self._environment = environment
-        self._guarded = guarded
+        self._guarded, self._undone = guarded, undone
         self._parts = 0
         self._writer = uuid.uuid4().hex
         #: Whether a stored result has stood in for an irreversible call.
@@ -95,13 +104,17 @@ class Journal:
         if result.effect == Effect.IRREVERSIBLE and result.code.doubtful and not entry.get("unsent"):
             self._doubts[entry["number"]] = _call_in(entry)
 
-    async def complete(self, request: Request) -> Completion:
+    def around(self, model: Model) -> Model:
+        """Another model of the search, such as the user's, with its replies in this journal too."""
+        return cast(Model, SimpleNamespace(complete=partial(self.complete, model=model)))
+
+    async def complete(self, request: Request, model: Model | None = None) -> Completion:
         if (number := next(self._reply_numbers)) < len(self._replies):
             if isinstance(stored := self._replies[number], str):
                 raise ContextOverflow(stored)
             return stored
         try:
-            completion = await self._model.complete(request)
+            completion = await (model or self._model).complete(request)
         except ContextOverflow as error:
             self._new_replies.append(str(error))
             raise
@@ -116,6 +129,10 @@ class Journal:
                 raise ToolgroveError(
                     f"the search no longer follows its journal, whose next call is {dump(stored[0])[:200]}"
                 )
+            if name in self._undone and stored[1].effect == Effect.IRREVERSIBLE:
+                if await self._environment.call(name, arguments, after) != stored[1]:
+                    raise ToolgroveError(f"it cannot be resumed: {name} gave another result after the suite's set-up")
+                return stored[1]
             self.replayed |= stored[1].effect == Effect.IRREVERSIBLE
             return stored[1]
         if name not in self._guarded:

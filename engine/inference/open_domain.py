@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.core.errors import InputError
+from engine.core.task import Task
 from engine.core.terminal import note
-from engine.core.tools import FINISH, Binding, Change, Code, Effect, Environment, Observation, Task, ToolSpec
+from engine.core.tools import FINISH, Binding, Change, Code, Effect, Environment, Observation, ToolSpec
 from engine.inference.plan import Plan
 from engine.inference.sources import named_bindings, source_checker
 from engine.inference.tasks import Resolver

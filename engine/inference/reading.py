@@ -79,6 +79,7 @@ class Run:
             "format": plan.model.format,
             "protocol": plan.pack.protocol,
             "runner": ", ".join(sorted({record.runner for record in records if record.runner})) or None,
+            "sees_check": plan.settings.sees_check,
             **_totals(records),
             "resumed": resumed,
             "seconds": round(seconds, 2),

@@ -9,7 +9,8 @@ from engine.core.errors import LONG_SECRET, InputError, without_keys
 from engine.core.folder import Folder
 from engine.core.job_folder import JobFolder
 from engine.core.model import Model, close
-from engine.core.tools import Binding, Effect, Task
+from engine.core.task import Task
+from engine.core.tools import Binding, Effect
 from engine.inference.plan import Plan, Settings, plan_run
 from engine.models.loading import build_model
 from engine.models.plan import check_url
@@ -175,8 +176,8 @@ class ToolRuntime:
         settings = self._settings = plan.settings
         self.sources = build_sources(plan)
         # A model's placeholder key, such as `none`, must not blank that word out of what the tools say.
-        of_model = plan.model.secrets()
-        self._secrets = [key for key in plan.secrets() if len(key) >= LONG_SECRET or key not in of_model]
+        of_model = [key for each in (plan.model, plan.user_model, plan.guide_model) if each for key in each.secrets()]
+        self.secrets = [key for key in plan.secrets() if len(key) >= LONG_SECRET or key not in of_model]
         self._rates = RateLimits(settings.rate_limit, pacer)
         self._reads = SharedReads()
         self._own_model = build_model(plan.simulator) if plan.simulator else None
@@ -188,7 +189,7 @@ class ToolRuntime:
                 replay=open_recording(settings.replay or (settings.record if settings.simulate else None)),
                 record=open_recording(settings.record),
                 simulator=Simulator(player, seed=settings.seed, samples=plan.samples) if player else None,
-                secrets=self._secrets,
+                secrets=self.secrets,
             )
 
     def toolbox(self, task: Task, case: Copied | None = None) -> Toolbox:
@@ -201,7 +202,7 @@ class ToolRuntime:
             sources,
             timeout=self._settings.tool_timeout,
             max_bytes=self._settings.max_reply_bytes,
-            secrets=self._secrets,
+            secrets=self.secrets,
             rates=self._rates,
             reads=self._reads,
             tape=self._replies.tape(f"{task.id}\n{task.query}") if self._replies else None,

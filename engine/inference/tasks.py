@@ -2,19 +2,21 @@
 
 import difflib
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from engine.core.chat import read_schemas
 from engine.core.errors import InputError, ToolgroveError, one_line, prefixed
-from engine.core.tools import FINISH, Binding, Task
+from engine.core.task import Task
+from engine.core.tools import CALLER, FINISH, Binding, Effect, ToolSpec
 from engine.core.trajectory import Node
 from engine.inference.plan import Plan, Settings
 from engine.inference.sources import CASE_SOURCE, named_bindings, plan_tools
 from engine.tasks.scoring import read_state
 from engine.tasks.suite import Case, Suite, load_suite
-from engine.toolbench.queries import ApiEntry, Query, ToolDirectory, identifier, read_queries, standardize
+from engine.toolbench.queries import ApiEntry, Query, ToolDirectory, check_id, identifier, read_queries, standardize
 from engine.toolbench.schemas import bind_api, overview
 from engine.tools import python
 from engine.tools.function import invoke
@@ -23,6 +25,7 @@ from engine.tools.toolbox import Toolbox
 from engine.tools.toolset import Instance, Toolset, is_tool
 
 _NAMES_SHOWN = 8
+_PLAYED = "schema"
 _FINISH = {FINISH: None}
 
 
@@ -38,6 +41,48 @@ def resolve_tasks(queries: Iterable[Query], plan: Plan, source: str) -> list[Tas
 def unknown_tool(name: str, names: Collection[str]) -> str:
     close = names if len(names) <= _NAMES_SHOWN else difflib.get_close_matches(name, names, _NAMES_SHOWN, 0)
     return f"no tool is named {name}; the sources give {', '.join(close) or 'none'}" + ", …" * (len(close) < len(names))
+
+
+def chosen_tools(
+    wanted: Iterable[str | dict[str, Any] | ToolSpec],
+    named: Mapping[str, Binding],
+    plan: Plan,
+    known: dict[str, Binding],
+) -> list[Binding]:
+    """A name picks one of the `named` tools. A schema describes the tool of its name anew, or one that nothing runs.
+
+    In a replay or a simulation, such a tool gets its replies as any remote one does. `known` keeps one copy of each.
+    """
+    found: dict[str, Binding] = {}
+    for number, each in enumerate(wanted, 1):
+        if isinstance(each, str):
+            if each not in named:
+                raise InputError(unknown_tool(each, named))
+            found[each] = named[each]
+            continue
+        try:
+            spec = each if isinstance(each, ToolSpec) else read_schemas([each])[0]
+        except ValueError as error:
+            raise InputError(f"tools: {str(error).replace('function 1:', f'function {number}:')}") from None
+        if spec.name in found:
+            raise InputError(f"tools: two of them are named {spec.name}")
+        if tool := named.get(spec.name):
+            binding = replace(tool, spec=replace(spec, effect=tool.spec.effect))
+        else:
+            binding = Binding(replace(spec, effect=Effect.READ), _PLAYED if plan.offline else CALLER, (spec.name,))
+        found[spec.name] = known.setdefault(repr(binding), binding)
+    return list(found.values())
+
+
+def _checked(task: Task) -> Task:
+    conversation, names = task.conversation, [binding.spec.name for binding in task.bindings]
+    if unknown := conversation.withheld.difference(names):
+        raise InputError(f"turns: {unknown_tool(min(unknown), names)}")
+    if conversation.goes_on and (unrun := [each.spec.name for each in task.bindings if each.source == CALLER]):
+        raise InputError(
+            f"nothing can run {unrun[0]}, so the conversation cannot go on; give its tool, or use --simulate"
+        )
+    return task
 
 
 class Resolver:
@@ -58,11 +103,8 @@ class Resolver:
         """
         if self._plan.settings.open_domain:
             query = query.model_copy(update={"api_list": None, "tools": query.tools or []})
-        bindings: dict[str, Binding] = {}
-        for name in self._named if query.tools is None and not query.api_list else query.tools or ():
-            if name not in self._named:
-                raise InputError(unknown_tool(name, self._named))
-            bindings[name] = self._named[name]
+        wanted = self._named if query.tools is None and not query.api_list else query.tools or ()
+        bindings = {b.spec.name: b for b in chosen_tools(wanted, self._named, self._plan, self._known)}
         listed = {(e.category_name, e.tool_name, e.api_name): e for e in query.api_list or ()}
         entries = [self._directory.document(e) if self._directory else e for e in listed.values()]
         for entry in entries:
@@ -71,7 +113,8 @@ class Resolver:
         if not bindings and query.tools is None:
             raise InputError("it has no api_list, and no --tools are given, nor a --corpus to retrieve from")
         text = self._intern(overview(entries, compat=self._plan.compat))
-        return Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected, exact=query.exact)
+        task = Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected, exact=query.exact)
+        return _checked(replace(task, conversation=query.conversation(), setup=query.setup or {}))
 
     def everything(self, entries: Iterable[ApiEntry]) -> list[Binding]:
         """Every tool that has a name of its own, and then these APIs."""
@@ -108,7 +151,7 @@ class Resolver:
 
 
 def suite_tasks(plan: Plan, beside: Sequence[Binding] = ()) -> list[Task]:
-    """Each case is offered the tools of its environment, and those `beside` them."""
+    """Each case is offered the tools of its environment and those `beside` them, or those of them that it names."""
     assert plan.suite
     settings, suite, overrides = plan.settings, load_suite(plan.suite), plan.overrides
     drawing = settings.task_split, settings.task_seed
@@ -123,11 +166,26 @@ def suite_tasks(plan: Plan, beside: Sequence[Binding] = ()) -> list[Task]:
             close_tool(tool)
         if twice := instance.actions.keys() & {binding.spec.name for binding in beside}:
             raise InputError(f"--task: the suite and another source both offer {min(twice)}")
-        tasks.append(Task(case.id, case.question, (*own, *beside), case=case))
+        tools = [*own, *beside]
+        with prefixed(f"--task: case {case.id}"):
+            try:
+                check_id(case.id)
+            except ValueError as error:
+                raise InputError(str(error)) from None
+            if case.tools is not None:
+                tools = chosen_tools(case.tools, {each.spec.name: each for each in tools}, plan, known)
+            service, conversation = (
+                suite.service_of(case, (each.spec for each in tools)),
+                case.dialogue().conversation(),
+            )
+            task = Task(case.id, case.question, tuple(tools), case=case, conversation=conversation, service=service)
+            tasks.append(_checked(task))
     return tasks
 
 
 def _environment(suite: Suite, case: Case) -> list[Any]:
+    if not suite.environment:
+        return []
     try:
         made = suite.environment(case)
     except ToolgroveError:
@@ -153,7 +211,7 @@ class CaseTools:
     async def final_state(self, toolbox: Toolbox, node: Node) -> Any:
         """What the environment's `read_state` gives after the path to `node`."""
         instance = await toolbox.instance(self._toolset, node.state(), CASE_SOURCE)
-        return await invoke(read_state, {"environment": instance.items[0]})
+        return await invoke(read_state, {"environment": instance.items[0]}) if instance.items else None
 
 
 def list_tools(settings: Settings) -> tuple[Plan, list[Binding]]:

@@ -10,7 +10,8 @@ from jsonschema import Draft202012Validator, SchemaError
 
 from engine.core.calls import check_arguments
 from engine.core.errors import InputError, ToolgroveError, one_line, redact
-from engine.core.tools import Binding, Code, Effect, Observation, Task, ToolSpec
+from engine.core.task import Task
+from engine.core.tools import CALLER, Binding, Code, Effect, Observation, ToolSpec
 from engine.inference.plan import Plan
 from engine.inference.sources import ToolRuntime, source_checker
 from engine.inference.tasks import CaseTools, suite_tasks
@@ -36,6 +37,8 @@ class Caller(ToolRuntime):
         self._case = suite_tasks(plan)[0].case if plan.suite else None
 
     async def call(self, binding: Binding, arguments: dict[str, Any]) -> Observation:
+        if binding.source == CALLER:
+            raise InputError(f"{binding.spec.name} is only a schema, and nothing runs it")
         task = Task("", "", (binding,), case=self._case)
         async with aclosing(self.toolbox(task, CaseTools(self._suite, task) if self._suite else None)) as toolbox:
             return await toolbox.call(binding.spec.name, arguments)

@@ -63,7 +63,7 @@ def _text_model(backend: TextBackend, format: Format, tokenizer: Any, *, constra
 
 
 class FittedModel:
-    """On overflow, leaves out the examples and then the oldest steps. The latest step always stays.
+    """On overflow, leaves out the examples, then the oldest turns, then the oldest steps. The latest step always stays.
 
     The model itself says what fits, so this works for an endpoint whose tokenizer is unknown.
     """
@@ -77,26 +77,36 @@ class FittedModel:
             return await self._model.complete(request)
         except ContextOverflow as error:
             overflow = error
-        for shorter in self._shortened(request):
+        for shorter, turns in self._shortened(request):
             try:
-                return replace(await self._model.complete(shorter), trimmed=True)
+                return replace(await self._model.complete(shorter), trimmed=True, dropped_turns=turns)
             except ContextOverflow as error:
                 overflow = error
         raise overflow
 
-    def _shortened(self, request: Request) -> Iterator[Request]:
+    def _shortened(self, request: Request) -> Iterator[tuple[Request, int]]:
+        """Ever shorter requests, each with the number of turns that it lacks."""
         if request.examples:
             request = replace(request, examples=())
-            yield request
-        messages = request.messages
-        starts = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        count = 0
-        while count < len(starts) - 1:
-            # Doubling bounds the tries, and keeps the cached prefix the same over several steps.
-            count = min(max(2 * count, 1), len(starts) - 1)
+            yield request, 0
+        messages, turns, dropped = request.messages, request.turn_starts, 0
+        for dropped in _doubling(len(turns) - 1):
+            system = (message for message in request.messages[: turns[dropped]] if message.role == "system")
+            messages = (*system, *request.messages[turns[dropped] :])
+            yield replace(request, messages=messages), dropped
+        asked = turns[-1] - len(request.messages) + len(messages) if turns else 0
+        starts = [index for index, message in enumerate(messages) if message.role == "assistant" and index > asked]
+        for count in _doubling(len(starts) - 1):
             *lead, query = messages[: starts[0]]
             noted = replace(query, content=f"{query.content}\n{fill(self._note, count=count)}")
-            yield replace(request, messages=(*lead, noted, *messages[starts[count] :]))
+            yield replace(request, messages=(*lead, noted, *messages[starts[count] :])), dropped
 
     async def aclose(self) -> None:
         await close(self._model)
+
+
+def _doubling(most: int) -> Iterator[int]:
+    """1, 2, 4 and so on, and last `most`. This bounds the tries, and keeps a cached prefix over several steps."""
+    count = 0
+    while count < most:
+        yield (count := min(max(2 * count, 1), most))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 HUGGING_FACE, CHAT, COMPLETIONS, CUSTOM = "toolllama", "chatgpt_function", "davinci", "custom"
 DEFAULT_CHAT_MODEL = "gpt-4-turbo-2024-04-09"
-DEFAULT_CONTEXT = 8192
+DEFAULT_CONTEXT, _ANY_CONTEXT = 8192, 1 << 21
 #: OpenAI's limit on `tools`.
 MAX_CHAT_TOOLS = 128
 _RELEASED = re.compile(r"toolllama", re.IGNORECASE)
@@ -181,11 +181,12 @@ def _checkpoint(settings: ModelSettings, released: bool) -> Checkpoint:
         raise InputError("--model_path is needed: a Hugging Face model's hub name or folder")
     if settings.lora and not settings.lora_path:
         raise InputError("--lora needs --lora_path")
-
+    # Where RoPE is stretched unasked, the default context is what it is stretched to.
+    whole = settings.full_context and not (released or settings.max_source_sequence_length)
     return Checkpoint(
         path=placed(settings.model_path),
         lora_path=settings.lora_path and placed(settings.lora_path),
-        max_length=settings.max_sequence_length or DEFAULT_CONTEXT,
+        max_length=settings.max_sequence_length or (_ANY_CONTEXT if whole else DEFAULT_CONTEXT),
         source_length=settings.max_source_sequence_length,
         stretch=released or bool(settings.max_sequence_length or settings.max_source_sequence_length),
         device=settings.device,
@@ -216,3 +217,8 @@ def check_url(url: str | None, source: str) -> str:
     if not valid or not url.isprintable():
         raise InputError(f"{source} must be an http:// or https:// URL")
     return url
+
+
+def model_name(plan: ModelPlan) -> str:
+    path = (plan.checkpoint.lora_path or plan.checkpoint.path) if plan.checkpoint else ""
+    return plan.remote_model or (os.path.basename(path) if os.path.isabs(path) else path) or "model"

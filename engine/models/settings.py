@@ -71,6 +71,7 @@ class ModelSettings(DeviceSettings, EndpointSettings, PromptSettings):
     max_sequence_length: int | None = option(
         LOCAL, "the context; RoPE is scaled to reach it (default: 8192, or the model's if less)", ge=16, le=1 << 21
     )
+    full_context: bool = option(LOCAL, "make the default context all that the model has, in place of 8192", False)
     max_source_sequence_length: int | None = option(
         LOCAL, "the context that the base model was trained with (default: from its config)", ge=16
     )

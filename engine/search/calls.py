@@ -1,31 +1,53 @@
 """Check and run the calls of one reply: neighbouring reads together, and all else in order."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from engine.core.calls import check_arguments, finish, partial_answer
 from engine.core.model import Call
-from engine.core.tools import FINISH, Change, Code, Effect, Environment, Observation, ToolSpec, clipped
+from engine.core.tools import (
+    FINISH,
+    PASSED_ON,
+    Change,
+    Code,
+    Effect,
+    Environment,
+    Observation,
+    ToolSpec,
+    clipped,
+    unwrapped,
+)
 from engine.search.rules import Meter, Rules
 
 _ENDINGS = (Code.ANSWER, Code.GAVE_UP)
+_REFUSALS = ("Not run", "No such function name", "Tool input parse error", "Invalid arguments")
+_HELD = Observation('{"error": "", "response": "Not run yet. Send it again, together with the corrected calls."}')
 _INTERRUPTED = replace(
     Observation.failure("The search ended during this call, which may have taken effect.", Code.TIMEOUT),
     effect=Effect.IRREVERSIBLE,
 )
 
 
+def was_refused(result: str) -> bool:
+    """Whether this is what a model is told of a call that was not run."""
+    return unwrapped(result).removeprefix("Error: ").startswith(_REFUSALS)
+
+
 @dataclass(eq=False)
 class Calls:
-    """`results` and `changes` grow as the calls end, so they tell what was done even if `run` raises."""
+    """`results` and `changes` grow as the calls end, so they tell what was done even if `run` raises.
+
+    The tools in `unrun` are the caller's. A reply that calls one is the answer, if none of its calls fails.
+    """
 
     environment: Environment
     specs: Mapping[str, ToolSpec]
     meter: Meter
     rules: Rules
     state: Sequence[Change]
+    unrun: Collection[str] = ()
     results: list[Observation] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
 
@@ -50,7 +72,13 @@ class Calls:
                     for task in together:
                         task.cancel()
             if self.results[-1].code in _ENDINGS:
-                return
+                break
+        if _HELD in self.results and all(result.code in (Code.OK, Code.ANSWER) for result in self.results):
+            self.results[:] = [PASSED_ON if result == _HELD else result for result in self.results]
+            # The calls are the answer, so a Finish after them is left out.
+            if self.results[-1].code == Code.ANSWER:
+                self.results.pop()
+            self.results[-1] = replace(self.results[-1], code=Code.ANSWER)
 
     def _batches(self, calls: Sequence[Call]) -> Iterator[list[int]]:
         def reads(index: int) -> bool:
@@ -87,11 +115,13 @@ class Calls:
             result = finish(call)
             counts.invalid_calls += result.code == Code.BAD_INPUT
             return result
-        if not self.rules.compat:
+        if self.rules.check_arguments and not self.rules.compat:
             arguments, problems = check_arguments(self.specs[call.name], arguments)
             if problems:
                 counts.invalid_calls += 1
                 return self._clipped(Observation.failure(f"Invalid arguments: {problems}", Code.BAD_INPUT))
+        if call.name in self.unrun:
+            return _HELD
         self.meter.before_tool_call()
         try:
             result = await self.environment.call(call.name, arguments, (*self.state, *self.changes))

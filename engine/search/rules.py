@@ -7,9 +7,10 @@ from engine.core.model import Completion
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
-    """None is no limit."""
+    """None is no limit. `depth` and `steps`, which counts replies, hold for each turn of the user's."""
 
     depth: int = 12
+    steps: int | None = None
     model_calls: int | None = 200
     tool_calls: int | None = None
     tokens: int | None = None
@@ -35,6 +36,8 @@ class Counts:
     repaired_replies: int = 0
     truncated_prompts: int = 0
     loops: int = 0
+    user_turns: int = 0
+    dropped_turns: int = 0
 
     @property
     def tokens(self) -> int:
@@ -66,6 +69,7 @@ class Meter:
         counts.completion_tokens += completion.usage.completion
         counts.cut_replies += completion.cut
         counts.trimmed_prompts += completion.trimmed
+        counts.dropped_turns = max(counts.dropped_turns, completion.dropped_turns)
         counts.repaired_replies += completion.repaired
         counts.truncated_prompts += completion.truncated
         self.runner = completion.runner or self.runner
@@ -84,7 +88,7 @@ def _check(name: str, spent: int, limit: int | None) -> None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    """`compat` passes arguments on unchecked and renames invented tools in the history, as ToolBench does.
+    """`compat` renames invented tools in the history, and runs calls whatever their place, as ToolBench does.
 
     `dead_ends` says that the method has something else to try when a path fails.
     """
@@ -100,4 +104,5 @@ class Rules:
     max_parallel_calls: int = 8
     text_is_answer: bool = False
     dead_ends: bool = False
+    check_arguments: bool = True
     compat: bool = False

@@ -1,30 +1,33 @@
-"""Where to expand next: repeated chains, DFSDT with its hints, or depth-first search over siblings that are ranked."""
+"""Where to expand next: repeated chains, a vote over them, depth-first search with hints, or best-first search."""
 
 import asyncio
 import json
 import math
 import random
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Hashable, Iterator
 from dataclasses import asdict, dataclass
-from itertools import count, permutations
-from typing import Protocol
+from itertools import count
+from typing import ClassVar, Protocol
 
-from engine.core.errors import ContextOverflow
-from engine.core.model import Message, Request
+from engine.core.model import Message
 from engine.core.plugins import Reference, find_plugin
 from engine.core.tools import Code, derive_seed
 from engine.core.trajectory import Node, Trajectory
 from engine.formats.pack import Pack, fill
 from engine.search.expand import Search
+from engine.search.guides import rank
 from engine.search.rules import BudgetSpent
+from engine.search.user import User
+from engine.search.voting import ballot
 
-_VERDICT = re.compile(r"\b([AB])\W*\Z", re.IGNORECASE)
 MAX_WIDTH = 64
 MAX_ATTEMPTS = 1000
 #: How many steps to back up. Giving up blames the step before it too.
 GIVE_UP_DISTANCE, DEAD_END_DISTANCE = 2, 1
-_METHOD = re.compile(r"CoT@(?P<attempts>[0-9]{1,9})|DFS[A-Za-z0-9_]{0,40}?_w(?P<width>[0-9]{1,9})")
+_METHOD = re.compile(r"(CoT|Vote)@(?P<attempts>[0-9]{1,9})|(DFS[A-Za-z0-9_]{0,40}?|BestFirst)_w(?P<width>[0-9]{1,9})")
+METHOD_FORMS = "CoT@<n>, Vote@<n>, DFS_woFilter_w<k>, DFS_w<k>, BestFirst_w<k>"
 
 
 def diversity_hint(node: Node, pack: Pack) -> Message | None:
@@ -40,66 +43,19 @@ def diversity_hint(node: Node, pack: Pack) -> Message | None:
             tried.append({"name": call.name, "arguments": call.arguments, "function_output": output, **value})
     if not tried:
         return None
-    observation = fill(pack.retry_observation, observation=pack.result(node.results[-1].text)) if node.results else ""
+    last = node.results[-1] if node.results and node.user is None else None
+    observation = fill(pack.retry_observation, observation=pack.result(last.text)) if last else ""
     return Message("user", fill(pack.retry, calls=json.dumps(tried, indent=2), observation=observation))
-
-
-async def rank(search: Search, node: Node) -> list[Node]:
-    """Score the children of `node` and return them best first: 1 for winning both orders, ½ for a split."""
-    if len(node.children) < 2:
-        return node.children
-    scores = dict.fromkeys(node.children, 0.0)
-    for first, second in permutations(node.children, 2):
-        share = await _share_of_first(search, node, first, second)
-        scores[first] += share / 2
-        scores[second] += (1 - share) / 2
-    for child, score in scores.items():
-        child.score = score
-    return sorted(scores, key=lambda child: -scores[child])
-
-
-async def _share_of_first(search: Search, node: Node, first: Node, second: Node) -> float:
-    """1 or 0, or ½ if the model gives no verdict."""
-    traces = {"shared": _trace(node.path()), "a": _trace([first]), "b": _trace([second])}
-    question = fill(search.pack.rank, task=search.task.query, **traces)
-    request = Request(
-        messages=(Message("system", search.pack.rank_system), Message("user", question)),
-        choices=("A", "B"),
-        temperature=search.rules.temperature,
-        max_tokens=search.rules.max_tokens,
-        seed=derive_seed(search.rules.seed, search.task.id, first.address(), second.address()),
-        session=f"{search.task.id}/rank",
-        reasoning=search.rules.reasoning,
-        reasoning_tokens=search.rules.reasoning_tokens,
-    )
-    try:
-        reply = ((await search.ask(request)).message.content or "").strip()
-    except ContextOverflow:
-        search.meter.counts.overflows += 1
-        return 0.5
-    if search.rules.compat:
-        return float(reply.endswith(("a", "A")))
-    verdict = _VERDICT.search(reply[-200:])
-    return float(verdict[1].upper() == "A") if verdict else 0.5
-
-
-def _trace(nodes: Iterable[Node]) -> str:
-    lines = []
-    for node in nodes:
-        if node.reply is None:
-            continue
-        if node.reply.content is not None:
-            lines.append(f"Thought: {node.reply.content}")
-        for call, result in node.calls:
-            lines += [f"Action: {call.name}", f"Action Input: {call.arguments}", f"Observation: {result.text}"]
-    return "".join(f"step_{number}: {line}\n\n" for number, line in enumerate(lines, 1))
 
 
 class Strategy(Protocol):
     """Chooses where a tree grows. With `dead_ends = False` it says that the model should not be offered to give up."""
 
     async def explore(self, search: Search) -> None:
-        """Call `search.expand` on open nodes until one answers or nothing is left to try."""
+        """Call `search.expand` on open nodes until one answers or nothing is left to try.
+
+        It is called once for each turn of the user's. Of several answers, that with the highest `score` is taken.
+        """
         ...
 
 
@@ -118,11 +74,74 @@ class Chains:
 
     async def explore(self, search: Search) -> None:
         for _ in range(self.attempts):
-            node = await search.expand(search.root)
-            while not node.end:
-                node = await search.expand(node)
-            if node.code == Code.ANSWER or not search.is_open(search.root):
+            if (await attempt(search)).end == "answer" or not search.is_open(search.root):
                 return
+
+
+async def attempt(search: Search) -> Node:
+    """Grow one more chain from the root, and return its end."""
+    node = await search.expand(search.root)
+    while not node.end:
+        node = await search.expand(node)
+    return node
+
+
+@dataclass(frozen=True, slots=True)
+class Vote:
+    """Fresh attempts, until the answer in the lead can no longer be overtaken. Of a tie, the earliest wins.
+
+    Each answer's `score` is the number of attempts that agree with it.
+    """
+
+    attempts: int
+    dead_ends: ClassVar[bool] = False
+
+    async def explore(self, search: Search) -> None:
+        groups: dict[Hashable, list[Node]] = {}
+        for left in reversed(range(self.attempts)):
+            if (end := await attempt(search)).end == "answer":
+                (agreeing := groups.setdefault(ballot(search, end), [])).append(end)
+                for node in agreeing:
+                    node.score = len(agreeing)
+            lead, second, *_ = sorted([0, 0, *map(len, groups.values())], reverse=True)
+            if lead - second > left or not search.is_open(search.root):
+                return
+
+
+@dataclass(frozen=True, slots=True)
+class BestFirst:
+    """Gives `width` children to the node that the guide values most, until that node is an answer.
+
+    At most `width` nodes of one level are expanded, so the cost grows with the depth and not with its power.
+    A child that repeats a sibling is pruned.
+    """
+
+    width: int
+    dead_ends: ClassVar[bool] = False
+
+    async def explore(self, search: Search) -> None:
+        frontier, expanded = [search.root], Counter[tuple[Node, int]]()
+        while frontier:
+            node = max(frontier, key=lambda each: (each.score or 0, each.depth))
+            frontier.remove(node)
+            if node.end == "answer":
+                return
+            # What was expanded before an irreversible call does not count against the paths below it.
+            expanded[level := (search.floor, len(node.path()))] += 1
+            for _ in range(self.width if expanded[level] <= self.width else 0):
+                if not search.is_open(node):
+                    break
+                child = await search.expand(node)
+                if child is not search.floor and _deed(child) in map(_deed, node.children[:-1]):
+                    child.end = "pruned"
+                if not child.pruned:
+                    await search.value(child)
+                    frontier.append(child)
+            frontier = [each for each in frontier if search.floor in each.path()]
+
+
+def _deed(node: Node) -> list[object]:
+    return [(call.name, call.values_or_empty()) for call, _ in node.calls] or [node.reply]
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +187,9 @@ class DepthFirst:
                     yield child
 
 
+BuiltIn = Chains | Vote | DepthFirst | BestFirst
+
+
 def find_strategy(method: str) -> Reference | None:
     """The code of a strategy of the user's, or None for a built-in method. Raises ValueError if it is neither."""
     if not _METHOD.fullmatch(method) and (own := find_plugin("strategies", method)):
@@ -176,19 +198,21 @@ def find_strategy(method: str) -> Reference | None:
     return None
 
 
-def strategy_for(method: str) -> Chains | DepthFirst:
+def strategy_for(method: str) -> BuiltIn:
     """The strategy of a built-in method. Raises ValueError."""
     match = _METHOD.fullmatch(method)
     if not match:
-        raise ValueError(f"{method!r} is not CoT@<n>, DFS_woFilter_w<k>, DFS_w<k> or file.py:name")
+        raise ValueError(f"{method!r} is not {METHOD_FORMS} or file.py:name")
     size, limit = (int(match["attempts"]), MAX_ATTEMPTS) if match["attempts"] else (int(match["width"]), MAX_WIDTH)
     if not 1 <= size <= limit:
         raise ValueError(f"the number in {method} must be from 1 to {limit}")
-    return Chains(size) if match["attempts"] else DepthFirst(size, ranked="woFilter" not in method)
+    if method.startswith("DFS"):
+        return DepthFirst(size, ranked="woFilter" not in method)
+    return Chains(size) if method.startswith("CoT") else Vote(size) if match["attempts"] else BestFirst(size)
 
 
-async def solve(search: Search, strategy: Strategy) -> Trajectory:
-    """Run a strategy within the budget. The trajectory's `stop` says why the search ended.
+async def solve(search: Search, strategy: Strategy, user: User | None = None) -> Trajectory:
+    """Run a strategy for each turn of the `user`, within the budget. The trajectory's `stop` says why it ended.
 
     That is `answer`, `exhausted`, `committed` (exhausted below an irreversible call), or the name of a budget.
     """
@@ -196,6 +220,9 @@ async def solve(search: Search, strategy: Strategy) -> Trajectory:
     try:
         async with asyncio.timeout(rules.budget.seconds) as clock:
             await strategy.explore(search)
+            while user and user.may_go_on and (told := _best_answer(search)) and (turn := await user.reply(told)):
+                search.tell(told, turn)
+                await strategy.explore(search)
     except BudgetSpent as error:
         spent = str(error)
     except TimeoutError:
@@ -204,22 +231,18 @@ async def solve(search: Search, strategy: Strategy) -> Trajectory:
         spent = "seconds"
     for node in search.nodes[1:]:
         node.end = node.end or (None if node.children else spent or "left")
-    # A ranked search can hold answers that it has not visited; the visited one comes first.
-    answers = [node for node in search.floor.walk() if node.code == Code.ANSWER]
-    chosen = max(answers, key=lambda node: node.visit, default=None)
+    # An answer in the middle of a conversation does not answer the task.
+    chosen = answer = None if spent and user and user.may_go_on else _best_answer(search)
     given_up = [node for node in search.root.walk() if node.code == Code.GAVE_UP]
     if not chosen and given_up and not isinstance(strategy, Chains):
         chosen = random.Random(derive_seed(rules.seed, task.id)).choice(given_up)
-    limits = {"depth": rules.budget.depth, "model_calls": rules.budget.model_calls}
-    return Trajectory(
-        query_id=task.id,
-        query=task.query,
-        search=limits | (asdict(strategy) if isinstance(strategy, Chains | DepthFirst) else {}),
-        protocol="own" if search.pack.own else "finish",
-        compat=rules.compat,
-        tools=search.tools,
-        nodes=search.nodes,
-        chosen=chosen,
-        stop="answer" if answers else spent or ("exhausted" if search.floor is search.root else "committed"),
-        counts=asdict(search.meter.counts),
-    )
+    trajectory = search.trajectory(chosen)
+    trajectory.search |= asdict(strategy) if isinstance(strategy, BuiltIn) else {}
+    trajectory.stop = "answer" if answer else spent or ("exhausted" if search.floor is search.root else "committed")
+    return trajectory
+
+
+def _best_answer(search: Search) -> Node | None:
+    """A ranked search can hold answers that it has not visited. The visited one comes first."""
+    answers = (node for node in search.floor.walk() if node.end == "answer")
+    return max(answers, key=lambda node: (node.visit, -math.inf if node.score is None else node.score), default=None)

@@ -11,6 +11,7 @@ from engine.core.concurrency import for_each, run_to_end
 from engine.core.errors import InputError, one_line
 from engine.core.trajectory import Score
 from engine.tasks.scoring import CHECKS, read_state, score
+from engine.tasks.service import ServiceQueue, call_hook
 from engine.tasks.suite import Case, Split, Suite, load_suite
 from engine.tools.function import invoke
 from engine.tools.tool import Action, Observation, Tool, all_actions, close_tool, tool_from_object
@@ -61,16 +62,28 @@ def score_agent(
         raise InputError("in_flight must be at least 1")
     suite = load_suite(task)
     drawn = suite.cases(cases, split, seed)
+    plain = (not (c.messages or c.system or c.turns or c.simulated_user) and c.tools is None for c in drawn)
+    if not suite.environment or suite.openapi or suite.mcp or suite.scorer or not all(plain):
+        raise InputError(
+            "score_agent takes single questions on Python tools, without a scorer; use `infer` for this suite"
+        )
     done: dict[str, Trial] = {}
+    queue, offered = ServiceQueue(suite), []
+    if in_flight > 1 and not (suite.live or suite.service):
+        first = tool_from_object(suite.environment(drawn[0]))
+        offered = [action.function.spec for action in all_actions(first)]
+        close_tool(first)
 
     async def attempt(case: Case) -> None:
-        done[case.id] = await _try(suite, case, factory)
+        async with queue.turn(case, suite.service_of(case, offered)):
+            done[case.id] = await _try(suite, case, factory)
 
     run_to_end(for_each(attempt, drawn, min(in_flight, len(drawn))))
     return Trials([done[case.id] for case in drawn])
 
 
 async def _try(suite: Suite, case: Case, factory: AgentFactory) -> Trial:
+    assert suite.environment
     source = suite.environment(case)
     environment, offered = tool_from_object(source), Tool()
     calls: list[str] = []
@@ -84,7 +97,8 @@ async def _try(suite: Suite, case: Case, factory: AgentFactory) -> Trial:
         answer = "" if reply is None else str(reply)
     except Exception as raised:
         error = one_line(raised)
-    result = score(case, answer=answer, calls=calls, state=read_state(source))
+    state = await call_hook("read_state", suite.read_state, case) if suite.read_state else read_state(source)
+    result = score(case, answer=answer, calls=calls, state=state)
     close_tool(environment)
     return Trial(case=case, answer=answer, calls=tuple(calls), score=result, error=error)
 

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
-from typing import Any, Protocol
+from typing import Any
 
-from engine.core.trajectory import Score, Trajectory
+from engine.core.tools import clipped
+from engine.core.trajectory import Score
 from engine.tasks.suite import Case
 
 #: The exact checks of a suite, as fields of `Score`.
@@ -13,7 +14,7 @@ CHECKS = ("answer", "state", "steps", "step_ratio")
 
 #: Of a longer answer only the start and the end are read.
 _MAX_READ = 20_000
-_NEAR = 60
+_NEAR, _MAX_SHOWN = 60, 400
 _BEFORE, _AFTER = r"(?<![\w])(?<!\w[-./:'])(?<!\d,(?=\d{3}))", r"(?![\w]|[-.:]\w|[/,]\d)"
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?")
 _NUMBERS = re.compile(rf"{_BEFORE}(?<!-){_NUMBER.pattern}{_AFTER}")
@@ -123,7 +124,17 @@ def score(case: Case, *, answer: str | None, calls: Sequence[str] = (), state: A
     deciding = (right_steps,) if case.answer is None and case.state is None else (right_answer, right_state)
     checks = [check for check in deciding if check is not None]
     solved = answer is not None and all(checks) if checks else None
-    return Score(solved=solved, answer=right_answer, state=right_state, steps=right_steps, step_ratio=ratio)
+    if solved is not False or answer is None:
+        reason = None
+    elif right_state is False:
+        reason = f"The final state is {clipped(repr(state), _MAX_SHOWN)}, not {clipped(repr(case.state), _MAX_SHOWN)}."
+    elif right_answer is False:
+        reason = f"The answer {'is not' if case.exact else 'does not state'} {clipped(str(case.answer), _MAX_SHOWN)}."
+    else:
+        reason = f"The calls are not these: {', '.join(step.name for step in case.steps or ()) or 'none'}."
+    return Score(
+        solved=solved, answer=right_answer, state=right_state, steps=right_steps, step_ratio=ratio, reason=reason
+    )
 
 
 def read_state(environment: object) -> Any:
@@ -151,11 +162,3 @@ def matches(answer: str | None, expected: str) -> bool:
         return given == wanted or Decimal(given) == Decimal(wanted)
     except InvalidOperation:
         return False
-
-
-class Scorer(Protocol):
-    """A scorer of the user's. A value of 1 or more, or True, counts as solved."""
-
-    def score(self, trajectory: Trajectory, state: Any) -> float | tuple[float, str]:
-        """Give a number, or that and a reason. `state` is a suite's final state, or None. It may be async."""
-        ...

@@ -1,15 +1,19 @@
 """A suite has seeded cases that can be scored exactly, a fresh environment for each, and solutions to show."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
+from engine.core.chat import Dialogue
 from engine.core.concurrency import run_to_end
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, one_line, validated
 from engine.core.plugins import Reference, require_plugin
-from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, Code, derive_seed
+from engine.core.task import SimulatedUser, UserTurn
+from engine.core.tools import FINISH, GIVE_ANSWER, GIVE_UP, Code, Effect, ToolSpec, derive_seed
+from engine.core.trajectory import Trajectory
 from engine.formats.pack import Example, ExampleStep, Pack, names_finish
 from engine.tools.tool import all_actions, close_tool, tool_from_object
 
@@ -40,11 +44,12 @@ class Case:
     """A question, and what solving it means. Whatever is None is not checked.
 
     `steps` is the reference solution, and `ordered` says whether its order matters. `setup` is plain data for
-    the suite's `environment`. The suite gives the `id`. An answer is right if it states `answer`; with `exact` it
-    may hold nothing else.
+    the suite's own functions. The suite gives the `id`, if the case has none. An answer is right if it states `answer`;
+    with `exact` it may hold nothing else. `messages`, `system`, `turns`, `simulated_user` and `tools` are as in a
+    query file, and in a conversation it is the last answer that is checked.
     """
 
-    question: str
+    question: str = ""
     answer: str | None = None
     state: Any = None
     steps: Sequence[Step] | None = None
@@ -52,6 +57,26 @@ class Case:
     setup: dict[str, Any] = field(default_factory=dict)
     id: str = ""
     exact: bool = field(default=False, repr=False)
+    messages: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    system: str | None = field(default=None, repr=False)
+    turns: Sequence[str | UserTurn] = field(default=(), repr=False)
+    simulated_user: SimulatedUser | None = field(default=None, repr=False)
+    tools: Sequence[str | dict[str, Any] | ToolSpec] | None = field(default=None, repr=False)
+
+    def dialogue(self) -> Dialogue:
+        """Raises `InputError`."""
+        given = {name: getattr(self, name) for name in Dialogue.model_fields.keys() - {"query"}}
+        return validated(
+            Dialogue, given | {"query": self.question}, "the suite's draw must yield a Case with a question"
+        )
+
+
+class Scorer(Protocol):
+    """A value of 1 or more, or True, counts as solved."""
+
+    def score(self, case: Case, trajectory: Trajectory, state: Any) -> float | tuple[float, str]:
+        """Give a number, or that and a reason. `state` is the final state as JSON data, or None. It may be async."""
+        ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,20 +87,44 @@ class Suite:
     prompt, and their questions are never drawn. `size` is the default number of cases, and `depth` the
     search's default depth limit, in which a thought and a call count 3. With `coached`, `system` and
     `examples` only teach a model to work with Finish, and one that has its own protocol gets neither.
+
+    On a live service, `set_up` runs before each case, `read_state` once after it, and `tear_down` last. Its tools may
+    come from `openapi` or `mcp`. `service` names the one that a case uses, or gives None if the case has its own.
+    `scorer` overrules what the cases expect, and `defaults` are further settings of a run.
     """
 
     draw: Callable[[random.Random, Split], Iterable[Case]]
-    environment: Callable[[Case], Any]
+    environment: Callable[[Case], Any] | None = None
     system: str | None = None
     examples: Sequence[Case] = ()
     size: int = 20
     depth: int = 13
     coached: bool = False
+    openapi: str | Sequence[str] = ()
+    mcp: str | Sequence[str] = ()
+    set_up: Callable[[Case], Any] | None = None
+    read_state: Callable[[Case], Any] | None = None
+    tear_down: Callable[[Case], Any] | None = None
+    service: Callable[[Case], str | None] | None = None
+    scorer: Scorer | None = None
+    name: str | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def settings(self) -> dict[str, Any]:
         """The defaults of a run on this suite."""
-        return {"single_chain_max_step": self.depth}
+        return {"single_chain_max_step": self.depth, **self.defaults}
+
+    @property
+    def live(self) -> bool:
+        """Whether its state is outside this process."""
+        return bool(self.set_up or self.read_state or self.tear_down or self.openapi or self.mcp)
+
+    def service_of(self, case: Case, tools: Iterable[ToolSpec]) -> str | None:
+        """Unless the suite says otherwise, all cases share one service if they can change anything outside."""
+        if self.service:
+            return None if (name := self.service(case)) is None else str(name)
+        return "" if self.live or any(tool.effect == Effect.IRREVERSIBLE for tool in tools) else None
 
     def cases(self, count: int | None = None, split: Split = "test", seed: int = 0) -> list[Case]:
         """Distinct cases. A larger `count` gives the same ones first. Raises `InputError`."""
@@ -91,7 +140,10 @@ class Suite:
             raise InputError(f"drawing the suite's cases failed: {one_line(error)}") from None
         if len(drawn) < (count or 1):
             raise InputError(f"the suite's {split} split has {len(drawn)} distinct cases, not {count or self.size}")
-        return [replace(case, id=f"{split}-{seed}-{index}") for index, case in enumerate(drawn)]
+        cases = [replace(case, id=str(case.id) or f"{split}-{seed}-{index}") for index, case in enumerate(drawn)]
+        if twice := [name for name, uses in Counter(case.id.casefold() for case in cases).items() if uses > 1]:
+            raise InputError(f"two of the suite's cases have the id {twice[0]}")
+        return cases
 
     def ask(self, question: str, split: Split = "test", seed: int = 0) -> Case:
         """A question of the user's, in the first case's environment. Nothing is expected of it."""
@@ -102,9 +154,11 @@ class Suite:
         seen: set[str] = set()
         repeats = 0
         for case in self.draw(random.Random(derive_seed(split, seed)), split):
-            if not (isinstance(case, Case) and isinstance(case.question, str) and case.question.strip()):
+            if not isinstance(case, Case):
                 raise InputError("the suite's draw must yield a Case with a question each time")
-            key = repr((case.question, case.setup))
+            dialogue = case.dialogue()
+            case = case if case.question else replace(case, question=dialogue.query, messages=case.messages[:-1])
+            key = repr((dialogue, case.setup, case.id))
             if key not in seen and case.question not in shown:
                 seen.add(key)
                 repeats = 0
@@ -137,6 +191,8 @@ def suite_pack(suite: Suite, base: Pack) -> Pack:
 
 async def worked(suite: Suite, case: Case) -> Example:
     """The observations are those that a search would get. If the last call fails, the attempt gives up."""
+    if suite.live or not suite.environment:
+        raise InputError("a suite on a live service cannot have worked examples; give them in a --prompt_pack")
     environment = tool_from_object(suite.environment(case))
     actions = {action.name: action for action in all_actions(environment)}
     steps, code = [], Code.OK

@@ -21,20 +21,26 @@ def answer_name(query_id: str, method: str) -> str:
 
 
 def answer_file(trajectory: Trajectory) -> Json:
-    """The file holds no times, so equal searches give equal bytes. Only `CoT` is written as attempts, not as a tree."""
+    """The file holds no times, so equal searches give equal bytes.
+
+    Fresh attempts are written as a list and not as a tree. So is a conversation, which may be too deep to nest in JSON.
+    """
     root, answer, compat, search = trajectory.root, trajectory.answer, trajectory.compat, trajectory.search
-    chains = {node: _chain(node, terminal=node.code == Code.ANSWER and not compat) for node in root.walk()}
+    chains = {
+        node: _chain(node, terminal=node.code == Code.ANSWER and node.user is None and not compat)
+        for node in root.walk()
+    }
 
     def listed(leaf: Node) -> list[Json]:
         return [entry for node in leaf.path()[1:] for entry in chains[node]]
 
     body: Json = {"win": answer is not None}
     arguments: Json = {"single_chain_max_step": search["depth"]}
-    if "attempts" in search:
+    if "attempts" in search or any(node.user is not None for node in chains):
         ends = [node for node in root.walk() if node.parent and not node.children]
         body["try_count"] = len(ends)
         body["trys"] = [{"chain": listed(end), "win": end is answer and not compat} for end in ends]
-        arguments |= {"pass_at": search["attempts"], "answer": 1}
+        arguments |= {"pass_at": search.get("attempts", 1), "answer": 1}
     else:
         if answer:
             _mark_finished([*chains[root], *listed(answer)])
@@ -55,7 +61,7 @@ def _generation(trajectory: Trajectory, *, tree: bool) -> Json:
         "valid_data": chosen is not None,
         "query_count": counts["model_calls"],
         "total_tokens": counts["prompt_tokens"] + counts["completion_tokens"],
-        "final_answer": chosen.reply.calls[-1].arguments if chosen and chosen.reply else "",
+        "final_answer": chosen.finish.arguments if chosen and chosen.calls else "",
     }
     if tree and chosen:
         body["finish_type"] = GIVE_ANSWER if chosen.code == Code.ANSWER else "give_up"
@@ -93,6 +99,7 @@ def _chain(node: Node, *, terminal: bool) -> list[Json]:
             entry |= {"simulated": True} if observation.simulated else {}
         if node.reply and node.reply.reasoning and not chain:
             entry["reasoning"] = node.reply.reasoning
+        entry |= {"user": node.user} if last and node.user is not None else {}
         entry |= {"child_count": len(node.children) if last else 1, "expand_num": node.visit if last else 0}
         chain.append(entry | ({"io_state": {}} if kind == "Action Input" else {}))
     return chain

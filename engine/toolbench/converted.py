@@ -11,7 +11,7 @@ from engine.core.files import read_records
 from engine.core.literals import Json
 from engine.core.model import Call, assistant
 from engine.core.tools import FINISH, GIVE_UP, Code, Observation
-from engine.core.trajectory import Node, Trajectory
+from engine.core.trajectory import INVENTED_NAME, Node, Trajectory
 from engine.toolbench.importer import import_tools
 from engine.toolbench.subsets import query_id
 
@@ -20,7 +20,10 @@ _NAME = re.compile(r"""\s*\{\s*['"]name['"]:\s*['"]([^'"]*)""")
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A reply of text, or a `tool` call: `{name, arguments, response}`, or in older files the start of its repr."""
+    """A text of the `assistant` or the `user`, or a `tool` call.
+
+    A call is `{name, arguments, response}`, or in older files the start of its repr.
+    """
 
     role: str
     message: str | Json
@@ -92,19 +95,35 @@ def convert(trajectory: Trajectory) -> Answer:
     """The path that is judged. Without a chosen one the longest stands in, where ToolEval draws one at random."""
     turns, chosen = [], trajectory.chosen
     for node in trajectory.main_path():
-        reply, results = node.messages[0], {message.answers: message.content for message in node.messages}
-        if not reply.calls or (not chosen and reply.content is not None):
-            turns.append(Turn("assistant", reply.content or ""))
-        turns += [_call(call.name, call.arguments, results.get(call)) for call in reply.calls]
-    finish = chosen.calls[-1][0].arguments if chosen and chosen.calls else ""
+        results = {message.answers: message.content for message in node.messages}
+        for reply in (message for message in node.messages if message.role == "assistant"):
+            if not reply.calls or (not chosen and reply.content is not None):
+                turns.append(Turn("assistant", reply.content or ""))
+            turns += [_call(call.name, call.arguments, results.get(call)) for call in reply.calls]
+        turns += [] if node.user is None else [Turn("user", node.user)]
+    finish = chosen.finish.arguments if chosen and chosen.calls else ""
+    if trajectory.answer and turns[-1].name not in (FINISH, INVENTED_NAME):
+        turns.append(_call(FINISH, finish, None))
     tools = [tool.schema() for tool in trajectory.tools]
-    return Answer(query=trajectory.query, tools=tools, method=trajectory.method, finish=finish, turns=tuple(turns))
+    return Answer(query=_asked(trajectory), tools=tools, method=trajectory.method, finish=finish, turns=tuple(turns))
+
+
+def _asked(trajectory: Trajectory) -> str:
+    """The query, after any system text and messages of the task's, without which no answer can be judged."""
+    lines = [f"system: {trajectory.system}"] if trajectory.system else []
+    for message in trajectory.history:
+        parts = (message.content, *(f"{call.name} {call.arguments}" for call in message.calls))
+        lines.append(f"{message.role}: {' '.join(filter(None, parts))}")
+    return "\n".join([*lines, f"user: {trajectory.query}"]) if lines else trajectory.query
 
 
 def import_converted(answer: Answer) -> Trajectory:
     """A converted answer holds one path, and of its results only their texts."""
     nodes = [Node()]
     for turn in answer.turns:
+        if turn.role == "user":
+            nodes[-1].user = str(turn.message)
+            continue
         whole = turn.message if isinstance(turn.message, dict) else {"arguments": turn.message}
         text, result = str(whole.get("arguments", "")), Observation(str(whole.get("response") or ""))
         if turn.name == FINISH and turn is answer.turns[-1] and (answer.text or answer.gave_up):
@@ -147,13 +166,13 @@ def read_converted(path: str | Path) -> dict[str, Answer]:
     answers = {}
     for key, entry in read_keyed(path).items():
         with expecting(f"{path}: query {key}", "a converted answer"):
-            body, turns = entry["answer"], []
+            body, turns = entry["answer"], list[Turn]()
             nodes = body["answer_details"]
             while nodes:
                 node, *others = [nodes] if isinstance(nodes, dict) else nodes
                 if others:
                     raise ValueError("answer_details branches, and only one path can be judged")
-                if node["role"] in ("assistant", "tool"):
+                if node["role"] in ("assistant", "tool") or (node["role"] == "user" and turns):
                     message = node["message"]
                     turns.append(Turn(node["role"], message if isinstance(message, dict) else str(message or "")))
                 nodes = node.get("next")

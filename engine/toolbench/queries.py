@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
 
+from engine.core.chat import Dialogue
 from engine.core.errors import InputError, validated
 from engine.core.files import read_object, read_records
 
@@ -19,7 +20,6 @@ MAX_FUNCTION_NAME = 64
 _RESERVED = frozenset({"from", "class", "return", "false", "true", "id", "and"})
 _OTHER = re.compile(r"[^\u4e00-\u9fa5^a-zA-Z0-9]+")
 MAX_ID_BYTES = 128
-MAX_QUERY_CHARACTERS = 1_000_000
 MAX_APIS = 2048
 MAX_PARAMETERS = 1024
 _NOT_IN_ID = re.compile(r'^\.|[/\\<>:"|?*]')
@@ -88,15 +88,15 @@ class ApiEntry(Record):
         return self.required_parameters is not None or self.optional_parameters is not None
 
 
-class Query(Record):
-    """`tools` (names of Python, OpenAPI or MCP tools), `expected` and `exact` are Toolgrove's additions."""
+class Query(Dialogue, Record):
+    """All but `query_id`, `query` and `api_list` are Toolgrove's additions. `tools` has names, or function schemas."""
 
     query_id: str
-    query: str = Field(max_length=MAX_QUERY_CHARACTERS)
     api_list: Annotated[list[ApiEntry], Field(max_length=MAX_APIS)] | None = None
-    tools: Annotated[list[str], Field(max_length=MAX_APIS)] | None = None
+    tools: Annotated[list[str | dict[str, Any]], Field(max_length=MAX_APIS)] | None = None
     expected: str | None = None
     exact: bool = False
+    setup: dict[str, Any] | None = None
 
     @field_validator("query_id", mode="before")
     @classmethod
@@ -106,19 +106,16 @@ class Query(Record):
     @field_validator("query_id")
     @classmethod
     def _names_a_file(cls, value: str) -> str:
-        value = value.strip()
-        if not value or not value.isprintable() or _NOT_IN_ID.search(value):
-            raise ValueError(f"{value[:80]!r} cannot be part of a file name")
-        if len(value.encode()) > MAX_ID_BYTES:
-            raise ValueError(f"it is longer than {MAX_ID_BYTES} bytes")
-        return value
+        return check_id(value.strip())
 
-    @field_validator("query")
-    @classmethod
-    def _not_blank(cls, value: str) -> str:
-        if not value.strip():
-            raise ValueError("it is blank")
-        return value
+
+def check_id(value: str) -> str:
+    """Raises ValueError for an id that cannot name a file."""
+    if not value or not value.isprintable() or _NOT_IN_ID.search(value):
+        raise ValueError(f"{value[:80]!r} cannot be part of a file name")
+    if len(value.encode()) > MAX_ID_BYTES:
+        raise ValueError(f"it is longer than {MAX_ID_BYTES} bytes")
+    return value
 
 
 def read_queries(path: str) -> Iterator[Query]:
@@ -131,7 +128,7 @@ def parse_queries(records: Iterator[Any], source: str) -> Iterator[Query]:
     for index, record in enumerate(records):
         place = f"{source}: entry {index + 1}"
         if not isinstance(record, dict):
-            raise InputError(f"{place}: expected an object with a `query`, not {type(record).__name__}")
+            raise InputError(f"{place}: expected an object with a `query` or `messages`, not {type(record).__name__}")
         query = validated(Query, record | ({"query_id": index} if record.get("query_id") is None else {}), place)
         if (first := seen.setdefault(query.query_id.casefold(), index)) != index:
             raise InputError(f"{place}: query_id {query.query_id} is also that of entry {first + 1}")

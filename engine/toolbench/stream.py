@@ -75,7 +75,7 @@ class StreamEvents(Observer):
     def ended(self, answer: Node | None, stop: str | None) -> None:
         """Without an answer, `output` and `chain` are empty. `stop` says why; ToolBench's event lacks it."""
         self._close(keep=())
-        output = answer.reply.calls[-1].arguments if answer and answer.reply else ""
+        output = answer.finish.arguments if answer else ""
         chain = _listed(answer.history()[:-1]) if answer else []
         event = {"method_name": "on_request_end", "block_id": "end", "output": output, "chain": chain, "stop": stop}
         self._emit(json.dumps(event))

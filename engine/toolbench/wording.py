@@ -118,9 +118,11 @@ def _escape(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def reword_opening(system: str, query: str, pack: Pack) -> tuple[Message, ...]:
-    """Of the recorded system text, only its list of tools is kept."""
-    return pack.opening(query, next(reversed(_TOOL_LIST.findall(system + "\n")), ""))
+def reword_opening(
+    system: str, query: str, pack: Pack, own: str = "", history: Sequence[Message] = ()
+) -> tuple[Message, ...]:
+    """Of the recorded system text, only its list of tools is kept. `own` is the task's own system text."""
+    return pack.opening(query, next(reversed(_TOOL_LIST.findall(system + "\n")), ""), own, history)
 
 
 def reword_tools(tools: Sequence[ToolSpec], pack: Pack) -> tuple[ToolSpec, ...]:

@@ -155,7 +155,7 @@ class Sweep(Options):
     space: Space = Field(min_length=1)
     search: Literal["grid", "random", "optuna"] = "grid"
     trials: int | None = Field(None, ge=1, le=MAX_TRIALS)
-    metric: Literal["pass_rate", "win_rate"] = "pass_rate"
+    metric: Literal["pass_rate", "win_rate", "value"] = "pass_rate"
     asha: Stopping | None = None
     parallel: int | None = Field(None, ge=1, le=1024)
     seed: int = Field(0, ge=0, lt=2**31)

@@ -12,7 +12,7 @@ from engine.core.errors import InputError, ToolgroveError
 from engine.core.folder import below
 from engine.core.job_folder import JobFolder
 from engine.core.tables import write_sheet
-from engine.core.tools import Task
+from engine.core.task import Task
 from engine.core.version import __version__
 from engine.evaluation.job import Evaluation, report
 from engine.evaluation.results import Results
@@ -20,6 +20,7 @@ from engine.evaluation.run_set import read_runs
 from engine.execution import Executor
 from engine.inference.job import Job, check_job, run_job
 from engine.inference.journal import JOURNAL
+from engine.search.guides import CHECK
 from engine.training.settings import TrainSettings
 from engine.tuning.sweep import Point, Split, Sweep, shareable
 
@@ -32,12 +33,16 @@ _TRIALS_IN_THE_REPORT = 30
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measure:
-    """Over the first so many `queries`: rates in percent, and the mean tokens of a query."""
+    """Over the first so many `queries`: rates in percent, and the mean tokens of a query.
+
+    `value` is the mean of a scorer's numbers, and without a scorer the share that passed.
+    """
 
     queries: int
     pass_rate: float
     win_rate: float
     tokens: float
+    value: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,11 +126,14 @@ def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str]]:
     The order is random, since files are often sorted by category and ASHA decides on the first few.
     """
     stand_in = {"model_path": sweep.train.get("model_name_or_path")} if sweep.train else {}
+    guides = listed if isinstance(listed := sweep.space.get("guide"), list) else []
     tune, test = (check_job(sweep.run_settings({}, split, **stand_in)) for split in ("tune", "test"))
     if shared := len(_questions(tune.tasks) & _questions(test.tasks)):
         raise InputError(f"tune_on and test_on share {shared} queries; the winner must be tested on others")
+    if tune.plan.settings.sees_check or {CHECK, tune.plan.settings.scorer} & set(map(str, guides)):
+        raise InputError("a search that sees each task's check has no test score, so it cannot be tuned")
     unscored = (task for task in (*tune.tasks, *test.tasks) if task.case is None and task.expected is None)
-    if not (judged or tune.plan.scorer) and (task := next(unscored, None)):
+    if not (judged or tune.plan.scorer or sweep.evaluate.get("scorer")) and (task := next(unscored, None)):
         raise InputError(f"query {task.id} has no exact score; name a judge in the sweep's `evaluate` section")
     ids = [task.id for task in tune.tasks]
     random.Random(sweep.seed).shuffle(ids)
@@ -133,7 +141,7 @@ def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str]]:
 
 
 def _questions(tasks: Sequence[Task]) -> set[str]:
-    return {repr((task.query, task.case and task.case.setup)) for task in tasks}
+    return {repr((task.query, task.conversation, task.case and task.case.setup)) for task in tasks}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -172,6 +180,7 @@ class TrialRunner:
             pass_rate=row.overall.pass_rate.value,
             win_rate=row.overall.win_rate.value if row.overall.win_rate else _EVEN,
             tokens=row.spend.tokens or 0,
+            value=row.overall.means.get("value", row.overall.pass_rate.value / 100),
         )
 
     def run(self, trial: Trial, split: Split, ids: list[str] | None = None) -> str:

@@ -1,26 +1,30 @@
 """The agent behind the routes: what a request may ask of it, and all that is settled before the service listens."""
 
-import os
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from engine.core.chat import MAX_QUERY_CHARACTERS
 from engine.core.errors import InputError
-from engine.core.tools import FINISH, GIVE_ANSWER, Task, derive_seed
+from engine.core.model import Call, Message, assistant
+from engine.core.task import MAX_TURNS, Conversation, Task
+from engine.core.tools import derive_seed
 from engine.core.trajectory import Trajectory
 from engine.execution import Services
-from engine.formats.pack import Example, ExampleStep, Pack
+from engine.formats.pack import Pack
 from engine.inference.episode import Agent, Episode
 from engine.inference.open_domain import plan_corpus
 from engine.inference.plan import Plan, Settings
 from engine.inference.sources import named_bindings, plan_tools, start_recording
 from engine.inference.tasks import suite_tasks
-from engine.models.plan import ModelPlan
+from engine.models.plan import model_name
 from engine.retrieval.lookup import Corpus
 from engine.search.expand import Observer
-from engine.search.strategies import Chains, strategy_for
+from engine.search.strategies import BestFirst, DepthFirst, strategy_for
 from engine.web.metrics import Metrics
 from engine.web.options import ServeOptions
 
@@ -28,7 +32,7 @@ MAX_TEXT = 32_000
 MAX_TOP_K = 50
 MAX_WIDTH = 8
 MAX_ATTEMPTS = 16
-MAX_TURNS = 100
+MAX_STEPS = 200
 METHODS = ("DFS_woFilter_w2", "DFS_woFilter_w3", "DFS_w2", "CoT@1", "CoT@3")
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT, pattern=r"\S")]
 TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K)]
@@ -43,8 +47,17 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Turn(Strict):
+class PastCall(Strict):
+    """As in a step of the tree."""
+
+    name: str = Field(min_length=1, max_length=MAX_TEXT)
+    arguments: str = Field("{}", max_length=MAX_TEXT)
+    observation: str = Field(max_length=MAX_QUERY_CHARACTERS)
+
+
+class PastTurn(Strict):
     text: Text
+    steps: tuple[PastCall, ...] = Field((), max_length=MAX_STEPS, description="The calls that led to the answer")
     answer: str = Field(max_length=MAX_TEXT)
 
 
@@ -55,7 +68,7 @@ class Choices(Strict):
     method: str | None = Field(
         None,
         max_length=64,
-        description=f"CoT@<n> with n up to {MAX_ATTEMPTS}; DFS_woFilter_w<k> or DFS_w<k> with k up to {MAX_WIDTH}",
+        description=f"CoT@<n> or Vote@<n>, n up to {MAX_ATTEMPTS}; DFS_woFilter_w<k> or DFS_w<k>, k up to {MAX_WIDTH}",
         examples=list(METHODS),
     )
     max_depth: int | None = Field(None, ge=1, description="At most the service's own; a thought counts 1, a call 2")
@@ -65,7 +78,7 @@ class Choices(Strict):
 
 class Question(Choices):
     text: Text = Field(description="The task", examples=["How much is a ladder?"])
-    history: tuple[Turn, ...] = Field((), max_length=MAX_TURNS, description="Earlier turns, oldest first")
+    history: tuple[PastTurn, ...] = Field((), max_length=MAX_TURNS, description="Earlier turns, oldest first")
     instructions: str = Field("", max_length=MAX_TEXT, description="Added to the system text")
 
 
@@ -74,11 +87,11 @@ def check_method(method: str) -> None:
         strategy = strategy_for(method)
     except ValueError:
         strategy = None
-    if not strategy or (
-        strategy.attempts > MAX_ATTEMPTS if isinstance(strategy, Chains) else strategy.width > MAX_WIDTH
+    if isinstance(strategy, BestFirst | None) or (
+        strategy.width > MAX_WIDTH if isinstance(strategy, DepthFirst) else strategy.attempts > MAX_ATTEMPTS
     ):
         raise InputError(
-            f"method: expected CoT@<n> with n from 1 to {MAX_ATTEMPTS}, "
+            f"method: expected CoT@<n> or Vote@<n> with n from 1 to {MAX_ATTEMPTS}, "
             f"or DFS_woFilter_w<k> or DFS_w<k> with k from 1 to {MAX_WIDTH}"
         )
 
@@ -96,6 +109,8 @@ class ServicePlan:
 def plan_service(settings: Settings, options: ServeOptions) -> tuple[ServicePlan, Corpus | None]:
     """The corpus is for the retriever alone. Raises `InputError`."""
     changed = {"limit": 1, "question": None, "max_seconds": settings.max_seconds or MAX_SECONDS}
+    if settings.sees_check:
+        raise InputError("a served question has no check for --guide to see")
     plan = plan_tools(settings.model_copy(update=changed))
     corpus = plan_corpus(plan)
     named = [] if corpus else named_bindings(plan)
@@ -105,13 +120,8 @@ def plan_service(settings: Settings, options: ServeOptions) -> tuple[ServicePlan
     plan.overrides.check(binding.spec.name for binding in (corpus or template).bindings)
     plan = plan.with_model().with_simulator(corpus)
     start_recording(plan)
-    name = options.model_name or _model_name(plan.model)
+    name = options.model_name or model_name(plan.model)
     return ServicePlan(plan=plan, options=options, model_name=name, template=template), corpus
-
-
-def _model_name(plan: ModelPlan) -> str:
-    path = (plan.checkpoint.lora_path or plan.checkpoint.path) if plan.checkpoint else ""
-    return plan.remote_model or (os.path.basename(path) if os.path.isabs(path) else path) or "model"
 
 
 class ServedAgent(Agent):
@@ -134,10 +144,13 @@ class ServedAgent(Agent):
     async def begin(self, question: Question, max_tokens: int | None = None) -> Episode:
         """The task's id comes from the first question, so a conversation keeps to one replica and its cache."""
         asked, own = [*(turn.text for turn in question.history), question.text], self.rules
-        episode = self.episode(replace(self._template, id=str(derive_seed(asked[0])), query=question.text))
+        system = "\n".join(filter(None, (self._template.conversation.system, question.instructions)))
+        conversation = Conversation(system, tuple(_messages_in(question.history, self.plan.pack)))
+        task = replace(self._template, id=str(derive_seed(asked[0])), query=question.text, conversation=conversation)
+        episode = self.episode(task)
         if question.method and question.method != episode.method:
             episode.method, episode.strategy = question.method, strategy_for(question.method)
-        episode.pack, episode.top_k = _pack_for(question, episode.pack), question.top_k or self.top_k
+        episode.top_k = question.top_k or self.top_k
         depth, model_calls = question.max_depth or own.budget.depth, self.plan.settings.max_query_count
         episode.rules = replace(
             own,
@@ -162,12 +175,11 @@ class ServedAgent(Agent):
             self._metrics.searched(stop, episode.meter.counts, time.monotonic() - started)
 
 
-def _pack_for(question: Question, pack: Pack) -> Pack:
-    """Earlier turns become worked examples: every format can show those, and they are the first to go on overflow."""
-    answers = ({"return_type": GIVE_ANSWER, "final_answer": turn.answer} for turn in question.history)
-    earlier = [
-        Example(query=turn.text, steps=[ExampleStep(name=FINISH, arguments=dict(answer))])
-        for turn, answer in zip(question.history, answers, strict=True)
-    ]
-    system = "\n".join(filter(None, [pack.system, question.instructions.replace("$", "$$")]))
-    return pack.model_copy(update={"system": system, "examples": [*pack.examples, *earlier]})
+def _messages_in(history: Sequence[PastTurn], pack: Pack) -> Iterator[Message]:
+    numbers = count(1)
+    for turn in history:
+        yield Message("user", turn.text)
+        for step in turn.steps:
+            yield assistant(None, call := Call(step.name, step.arguments, f"call{next(numbers):05}"))
+            yield Message("tool", pack.result(step.observation), answers=call)
+        yield assistant(turn.answer)

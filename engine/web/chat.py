@@ -9,79 +9,48 @@ from typing import Annotated, Any, Literal
 
 from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import SchemaError
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from engine.core.calls import answering, final_answer, partial_answer
+from engine.core.calls import final_answer, partial_answer
+from engine.core.chat import MAX_MESSAGES, ChatMessage, Lenient, read_messages
 from engine.core.errors import InputError, Outage, validated
-from engine.core.literals import dump
-from engine.core.model import Call, Completion, Message, Request, assistant
+from engine.core.literals import Json
+from engine.core.model import Completion, Message, Request, user_places
 from engine.core.tools import FINISH, ToolSpec, derive_seed
 from engine.formats.pack import Pack, fill
 from engine.inference.plan import Plan
 from engine.models.plan import CHAT, MAX_CHAT_TOOLS
-from engine.web.agent import MAX_TURNS, Choices, Question, Seed
+from engine.web.agent import Choices, Question, Seed
 
-MAX_MESSAGES = 2048
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Tokens = Annotated[int, Field(ge=1, le=1 << 20)]
 NO_ANSWER = "I could not find an answer."
 
 
-class _Open(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class TextPart(_Open):
-    type: Literal["text"]
-    text: str
-
-
-class CalledFunction(_Open):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(_Open):
-    id: str
-    function: CalledFunction
-
-
-class ChatMessage(_Open):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | str | None = Field(None, description="Text only")
-    reasoning_content: str | None = Field(None, description="An earlier reply's, for a template that shows it")
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    @property
-    def text(self) -> str | None:
-        return "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-
-
-class Function(_Open):
+class Function(Lenient):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class ChatTool(_Open):
+class ChatTool(Lenient):
     type: Literal["function"]
     function: Function
 
 
-class StreamOptions(_Open):
+class StreamOptions(Lenient):
     include_usage: bool | None = None
 
 
-class TextFormat(_Open):
+class TextFormat(Lenient):
     type: Literal["text"]
 
 
-class Switches(_Open):
+class Switches(Lenient):
     enable_thinking: bool | None = None
 
 
-class Chat(_Open):
+class Chat(Lenient):
     model: str
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[ChatTool] | None = Field(
@@ -126,7 +95,7 @@ class Exchange:
         offered = _offered(chat)
         self._ends_by_call = all(tool.function.name != FINISH for tool in chat.tools or ())
         self._worded = bool(offered) and self._ends_by_call and plan.model.backbone != CHAT and not plan.pack.own
-        messages = _messages(chat)
+        messages = _read(chat)
         opening = next((index for index, message in enumerate(messages) if message.role == "user"), None)
         if opening is None or any(message.role != "system" for message in messages[:opening]):
             raise InputError("messages: the first message after the system text must be the user's")
@@ -134,8 +103,10 @@ class Exchange:
         asked = chat.max_completion_tokens or chat.max_tokens
         # A client's limit covers the reasoning too.
         spare = rules.reasoning_tokens if asked is None else min(asked - rules.max_tokens, rules.reasoning_tokens or 0)
+        shown = _worded(messages, opening, plan.pack) if self._worded else tuple(messages)
         self.request = Request(
-            messages=_worded(messages, opening, plan.pack) if self._worded else tuple(messages),
+            messages=shown,
+            turn_starts=user_places(shown),
             tools=(*offered, plan.pack.finish_tool()) if self._worded and not self._must_call else offered,
             examples=plan.pack.exchanges() if self._worded else (),
             temperature=rules.temperature if chat.temperature is None else chat.temperature,
@@ -198,59 +169,36 @@ def _spec(function: Function) -> ToolSpec:
     return ToolSpec(function.name, function.description or "", schema)
 
 
-def _messages(chat: Chat) -> list[Message]:
-    """Calls get new ids, of the one shape that every chat template takes."""
-    messages: list[Message] = []
-    latest: dict[str, Call] = {}
-    made = 0
-    for index, message in enumerate(chat.messages):
-        if message.role == "assistant":
-            calls = []
-            for entry in message.tool_calls or ():
-                made, given = made + 1, entry.function.arguments
-                calls.append(
-                    Call(entry.function.name, given if isinstance(given, str) else dump(given), f"call{made:05}")
-                )
-                latest[entry.id] = calls[-1]
-            content = message.text or (None if calls else "")
-            messages.append(Message("assistant", content, tuple(calls), reasoning=message.reasoning_content))
-        elif message.role == "tool":
-            if message.tool_call_id not in latest:
-                raise InputError(f"messages.{index}: its tool_call_id is that of no earlier call")
-            messages.append(Message("tool", message.text or "", answers=latest[message.tool_call_id]))
-        else:
-            messages.append(Message("user" if message.role == "user" else "system", message.text or ""))
-    return messages
+def _read(chat: Chat) -> list[Message]:
+    try:
+        return read_messages(chat.messages)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _worded(messages: list[Message], opening: int, pack: Pack) -> tuple[Message, ...]:
-    def worded(index: int, message: Message) -> Message:
-        if message.role == "user":
-            return replace(message, content=fill(pack.user, query=message.content))
-        if message.role == "assistant" and not message.calls:
-            return assistant(None, replace(answering(message.content or ""), id=f"done{index:05}"))
-        return message
-
     system = "\n".join([fill(pack.system, tools=""), *(message.content or "" for message in messages[:opening])])
-    return (Message("system", system), *(worded(*each) for each in enumerate(messages[opening:])))
+    return Message("system", system), *pack.worded(messages[opening:])
 
 
 def agent_question(chat: Chat) -> Question:
-    """The last message is the task, and the latest turns before it are its history."""
-    if chat.tools or chat.tool_choice not in (None, "auto") or any(m.role == "tool" for m in chat.messages):
+    """The last message is the task. The turns before it are its history, with any calls and results that they hold."""
+    if chat.tools or chat.tool_choice not in (None, "auto"):
         raise InputError("the agent calls its own tools; to bring yours, ask the other model of /v1/models")
-    instructions, history, asked = [], [], []
-    for message in chat.messages:
-        if message.role == "user":
-            asked.append(message.text or "")
-        elif message.role != "assistant":
-            instructions.append(message.text or "")
-        elif asked:
-            history.append({"text": "\n".join(asked), "answer": message.text or ""})
-            asked = []
-    if not asked:
+    instructions, history, asked, steps = [], [], [], list[Json]()
+    for message in _read(chat):
+        if message.role == "system":
+            instructions.append(message.content or "")
+        elif message.role == "user":
+            asked.append(message.content or "")
+        elif call := message.answers:
+            steps.append({"name": call.name, "arguments": call.arguments, "observation": message.content})
+        elif asked and not message.calls:
+            history.append({"text": "\n".join(asked), "steps": steps, "answer": message.content or ""})
+            asked, steps = [], []
+    if not asked or steps:
         raise InputError("messages: the last turn must be the user's")
     fields = {"seed": chat.seed, "temperature": chat.temperature}
     fields |= chat.search.model_dump(exclude_none=True) if chat.search else {}
-    texts = {"text": "\n".join(asked), "history": history[-MAX_TURNS:], "instructions": "\n".join(instructions)}
+    texts = {"text": "\n".join(asked), "history": history, "instructions": "\n".join(instructions)}
     return validated(Question, fields | texts, "messages")

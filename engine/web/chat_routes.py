@@ -70,7 +70,7 @@ async def _ask_model(service: Service, chat: Chat) -> Response:
             completion = await asyncio.wait_for(service.model.complete(exchange.request), seconds)
         except TimeoutError:
             raise Refusal(504, f"the model gave no reply in {seconds:g} s") from None
-    writer, ending = _Writer(chat), (*exchange.reply(completion), completion.usage)
+    writer, ending = _Writer(chat), (*exchange.reply(completion), completion.usage, completion.dropped_turns)
     if chat.stream:
         return Response(writer.opening() + writer.closing(*ending), media_type=_EVENTS)
     return reply(writer.whole(*ending))
@@ -101,7 +101,7 @@ async def _ask_agent(service: Service, chat: Chat) -> Response:
 
 async def _search(
     service: Service, chat: Chat, question: Question, note: Callable[[str], None]
-) -> tuple[Message, str, Usage]:
+) -> tuple[Message, str, Usage, int]:
     def changed(step: TreeRow) -> None:
         if step.state == "done":
             seen = step.observation if step.code not in (Code.ANSWER, Code.GAVE_UP) else None
@@ -114,6 +114,7 @@ async def _search(
         assistant(NO_ANSWER if done.final_answer is None else until_stop(done.final_answer, chat)),
         "stop" if done.stop in ("answer", "exhausted", "committed") else "length",
         Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens),
+        counts.dropped_turns,
     )
 
 
@@ -124,29 +125,40 @@ class _Writer:
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": chat.model}
         self._with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
 
-    def whole(self, message: Message, reason: str, usage: Usage) -> Json:
+    def whole(self, message: Message, reason: str, usage: Usage, dropped: int) -> Json:
         body: Json = {"role": "assistant", "content": message.content}
         body |= {"reasoning_content": message.reasoning} if message.reasoning is not None else {}
         body |= {"tool_calls": _calls(message)} if message.calls else {}
         choice = {"index": 0, "message": body, "logprobs": None, "finish_reason": reason}
-        return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(usage)}
+        return {
+            **self._head,
+            "object": "chat.completion",
+            "choices": [choice],
+            "usage": _usage(usage),
+            **_told(dropped),
+        }
 
     def opening(self) -> str:
         return self.delta(role="assistant")
 
-    def delta(self, reason: str | None = None, **delta: Any) -> str:
-        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
+    def delta(self, **delta: Any) -> str:
+        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": None}])
 
-    def closing(self, message: Message, reason: str, usage: Usage) -> str:
+    def closing(self, message: Message, reason: str, usage: Usage, dropped: int) -> str:
         chunks = [self.delta(reasoning_content=message.reasoning)] if message.reasoning else []
         chunks += [] if message.content is None else [self.delta(content=message.content)]
         chunks += [self.delta(tool_calls=[{"index": index, **call}]) for index, call in enumerate(_calls(message))]
-        chunks.append(self.delta(reason))
+        chunks.append(self._chunk(choices=[{"index": 0, "delta": {}, "finish_reason": reason}], **_told(dropped)))
         chunks += [self._chunk(choices=[], usage=_usage(usage))] if self._with_usage else []
         return "".join(chunks) + "data: [DONE]\n\n"
 
     def _chunk(self, **fields: Any) -> str:
         return _event({**self._head, "object": "chat.completion.chunk", **fields})
+
+
+def _told(dropped: int) -> Json:
+    """How many of the oldest turns did not fit the model's context, if any."""
+    return {"dropped_turns": dropped} if dropped else {}
 
 
 def _event(data: Json) -> str:

@@ -61,6 +61,7 @@ class Tree(BaseModel):
     method: str
     answer: str | None
     stop: str = Field(description="answer, exhausted, committed, or the budget that ran out")
+    dropped_turns: int = Field(description="How many of the oldest turns were left out, to fit the model's context")
     seconds: float
     counts: dict[str, int]
     tools: list[OfferedTool]
@@ -97,6 +98,7 @@ def _offered(episode: Episode) -> list[OfferedTool]:
 def _tree(episode: Episode, done: Trajectory) -> Json:
     ending: Json = {"answer": done.final_answer, "stop": done.stop, "seconds": done.seconds, "counts": done.counts}
     parts: Json = {"tools": _offered(episode), "steps": done.rows(done.answer)}
+    parts["dropped_turns"] = done.counts["dropped_turns"]
     return Tree.model_construct(text=done.query, method=done.method, **ending, **parts).model_dump()
 
 

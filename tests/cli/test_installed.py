@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import talking
 from tests.support.processes import ROOT
 
 
@@ -54,4 +55,5 @@ def test_from_a_git_url_the_demo_runs(checkout, tmp_path):
         run("git", *words, cwd=checkout)
     command = install(f"git+{checkout.as_uri()}", tmp_path)
     flags = "--local", "--output_answer_file", "run", "--limit", "1", "--json"
-    assert json.loads(run(command, "demo", *flags, cwd=tmp_path))["solved"] == 1
+    model = "--backbone_model", f"{talking.__file__}:Idler", "--protocol", "own"
+    assert json.loads(run(command, "demo", *flags, *model, cwd=tmp_path))["answered"] == 1

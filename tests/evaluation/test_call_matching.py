@@ -145,3 +145,17 @@ def test_a_faulty_case_is_named(tmp_path, record, cause):
 def test_a_call_in_python_syntax_does_not_pass_for_no_call():
     assert outcome([], Completion(Message("assistant", "[tide(port='Brest')]"))) == "malformed"
     assert outcome([], parse_calls("[tide(port='Brest')]", (), HERMES)) == "unwanted_call"
+
+
+def test_a_case_may_accept_several_values_and_use_bfcls_type_names(tmp_path):
+    properties = {"port": {"type": "any"}, "at": {"type": "tuple", "items": {"type": "float"}}}
+    tool = {"name": "tide", "parameters": {"type": "dict", "properties": properties, "required": ["port"]}}
+    first = {"name": "tide", "arguments": {"port": "Brest", "at": [1]}, "accepted": {"port": ["Oban", 7], "at": [None]}}
+    case = {"question": "?", "tools": [tool], "tool_calls": [first, {"name": "tide", "arguments": {"port": "Oban"}}]}
+    (file := tmp_path / "cases.jsonl").write_text(json.dumps(case))
+    (read,) = read_cases(file, ())
+    given = [OBAN, BREST, call("tide", port=7, at=[1.0]), call("tide", port="Hull"), call("tide", port=7, at=[2])]
+    assert [match(read, reply(OBAN, each)) for each in given] == ["exact"] * 3 + ["wrong_arguments"] * 2
+    file.write_text(json.dumps(case).replace("[null]", '["x"]'))
+    with pytest.raises(InputError, match="case 1: the expected call of tide does not fit its schema: at"):
+        read_cases(file, ())

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from engine import Tool, ToolgroveError, action, observation, tool
 from engine.core.plugins import Reference
-from engine.core.tools import Code, Task
+from engine.core.task import Task
+from engine.core.tools import Code
 from engine.tools.python import PythonTools, portable
 from engine.tools.toolbox import Toolbox
 from tests.support.scripted import Script, answer, call, give_up, reply

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from engine import Call, observation
 from engine.core.errors import ContextOverflow
-from engine.core.tools import Code, Task
+from engine.core.task import Task
+from engine.core.tools import Code
 from engine.search.strategies import strategy_for
 from tests.support.scripted import Script, Wanderer, answer, call, give_up, reply
 from tests.support.searching import run_search, toolbox

@@ -24,6 +24,7 @@ from engine.inference.plan import Settings
 from engine.models.checkpoint import read_card
 from engine.retrieval.index import IndexStore
 from engine.retrieval.settings import IndexSettings, plan_retriever
+from engine.tasks.scorers import stored_case
 from engine.toolbench.answers import answer_file
 from engine.tools.recording import Recording
 from engine.training.output import TrainingFolder
@@ -85,6 +86,21 @@ def test_a_trajectory_opens_whole_and_gives_its_export():
     assert [node.end for node in trajectory.nodes if node.end] == ["depth", "depth", "gave_up", "answer"]
     assert_keeps(json.loads(trajectory.encode()), load(folder / "trajectory.json"))
     assert answer_file(trajectory) == load(folder / "export.json")
+
+
+def test_a_conversation_opens_with_its_turns_and_can_be_scored_again():
+    stored = V1.with_name("trajectory-1") / "conversation.json"
+    trajectory = engine.Trajectory.decode(load(stored))
+    assert [len(turn) for turn in trajectory.turns()] == [1, 2] and trajectory.state == ["figs"]
+    assert [each.content for each in trajectory.nodes[1].history()] == [
+        "Be brief.",
+        "Hi.",
+        "Add fruit.",
+        "Which?",
+        "Figs.",
+    ]
+    assert (stored_case(trajectory).setup, trajectory.nodes[1].new_tools) == ({"shop": 1}, ("add",))
+    assert_keeps(json.loads(trajectory.encode()), load(stored))
 
 
 def test_a_run_summary_keeps_its_columns(stored):

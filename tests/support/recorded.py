@@ -6,7 +6,8 @@ from collections import namedtuple
 from unittest.mock import patch
 
 from engine import Call, Completion, Message
-from engine.core.tools import FINISH, Code, Observation, Task, ToolSpec
+from engine.core.task import Task
+from engine.core.tools import FINISH, Code, Observation, ToolSpec
 from engine.search import strategies
 from tests.support.scripted import Script
 from tests.support.searching import run_search

@@ -1,6 +1,7 @@
 import asyncio
 
-from engine.core.tools import Binding, Task
+from engine.core.task import Task
+from engine.core.tools import Binding
 from engine.formats.pack import load_pack
 from engine.search.expand import Search
 from engine.search.rules import Budget, Rules

@@ -51,9 +51,10 @@ class Guide:
         await asyncio.sleep(0)
         if request.choices or not request.tools:
             return Completion(Message("assistant", "A"), Usage(10, 1))
-        query = next(message.content for message in request.messages if message.role == "user")
+        turn = request.messages[request.turn_starts[-1] if request.turn_starts else 0 :]
+        query = next(message.content for message in turn if message.role == "user")
         word, _, rest = query.partition(" ")
-        results = [message.content for message in request.messages if message.role == "tool"]
+        results = [message.content for message in turn if message.role == "tool"]
         names = [tool.name for tool in request.tools]
         if "echo" not in names:
             return said(names[0]) if not results or "Finish" not in names else _answer(results[-1])

@@ -33,7 +33,10 @@ CASE = Case("?", answer="12", state=["x"], steps=[Step("a"), Step("b")])
 def test_scores(changes, attempt, expected):
     answer, calls, state = attempt
     got = score(replace(CASE, **changes), answer=answer, calls=list(calls), state=state)
-    assert got == Score(**dict(zip(("solved", "answer", "state", "steps", "step_ratio"), expected, strict=True)))
+    assert bool(got.reason) == (got.solved is False and answer is not None)
+    assert replace(got, reason=None) == Score(
+        **dict(zip(("solved", "answer", "state", "steps", "step_ratio"), expected, strict=True))
+    )
 
 
 def typist(tools):

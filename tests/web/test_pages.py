@@ -89,7 +89,9 @@ def test_a_chat_by_keyboard_shows_the_dead_end_the_path_and_markup_as_text(brows
         page.focus("#text")
         with page.expect_request("**/search/stream") as sent:
             ask(page, "lost")
-        assert sent.value.post_data_json["history"] == [{"text": "detour markup", "answer": MARKUP}]
+        (turn,) = sent.value.post_data_json["history"]
+        assert (turn["text"], turn["answer"]) == ("detour markup", MARKUP)
+        assert [(step["name"], step["arguments"]) for step in turn["steps"]] == [("tide", '{"port": "markup"}')]
         assert sent.value.post_data_json["method"] == "CoT@1"
         expect(page.locator(".reply").last).to_contain_text("No answer.")
         page.locator(".reply").first.click()

@@ -6,12 +6,16 @@ import httpx
 import pytest
 
 from engine.core.errors import ContextOverflow
+from engine.formats.pack import load_pack
+from engine.models.loading import FittedModel
 from engine.search.rules import Counts
 from engine.web import metrics
+from engine.web.options import AGENT_NAME
 from engine.web.replies import Gate
 from tests.support.processes import wait_until
 from tests.support.scripted import Script, answer, call, reply
 from tests.support.serving import KEY, assert_whole_and_unmixed, events, metric, service
+from tests.support.talking import Basket, calls, says, spoken
 
 STEP = ["on_chain_start", "on_llm_start", "on_llm_end", "on_agent_action", "on_tool_start", "on_tool_end"]
 CLOSE = ["on_chain_end", "on_agent_end"]
@@ -198,3 +202,35 @@ def test_metrics_are_summed_over_replicas_and_an_ended_one_keeps_only_its_counte
     monkeypatch.setattr(metrics, "SILENCE_SECONDS", -1)
     text = asyncio.run(totals.report("a", replica.snapshot())).decode()
     assert "tool_errors_total 4.0" in text and "\ntoolgrove_queue_capacity " not in text
+
+
+def test_earlier_calls_are_shown_and_redone_and_the_client_hears_of_dropped_turns():
+    class Narrow(Script):
+        async def complete(self, request):
+            if len(request.messages) > 8:
+                raise ContextOverflow("too long")
+            return await super().complete(request)
+
+    def turn(item):
+        step = {
+            "name": "add",
+            "arguments": json.dumps({"item": item}),
+            "observation": '{"error": "", "response": "ok"}',
+        }
+        return {"text": f"Add {item}.", "steps": [step], "answer": "Added."}
+
+    model = Narrow(calls("look"), says("Both."), says("Yes."))
+    with service(FittedModel(model, load_pack()), tools=[Basket], protocol="own") as client:
+        tree = client.post("/search", json={"text": "What now?", "history": [turn("a"), turn("b")]}).json()
+        messages = [{"role": role, "content": "Hello."} for role in ["user", "assistant"] * 4 + ["user"]]
+        chat = client.post("/v1/chat/completions", json={"model": AGENT_NAME, "messages": messages}).json()
+    assert [text for _, text in spoken(model.requests[1])] == [
+        "Add b.",
+        "add",
+        "ok",
+        "Added.",
+        "What now?",
+        "look",
+        '["a", "b"]',
+    ]
+    assert (tree["dropped_turns"], chat["dropped_turns"], model.requests[0].examples) == (1, 1, ())

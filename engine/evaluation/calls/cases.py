@@ -4,16 +4,16 @@ import datetime
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from jsonschema import Draft202012Validator, SchemaError
 from referencing.exceptions import Unresolvable
 
 from engine.core.calls import check_arguments
+from engine.core.chat import read_schemas
 from engine.core.errors import InputError, ToolgroveError
 from engine.core.files import read_records
 from engine.core.literals import dump, read_literal
@@ -54,16 +54,21 @@ _SYSTEM = (
 )
 _VERDICT = re.compile(r"\W*(yes|no)\W*", re.IGNORECASE)
 _MAX_TOKENS = 1024
+_LEFT_OUT = object()
 
 
 @dataclass(frozen=True, slots=True)
 class CallCase:
-    """`calls` may come in any order. If there are none, no call is right."""
+    """`calls` may come in any order. If there are none, no call is right.
+
+    `accepted` has, for each call, the other values that its arguments may have. None stands for leaving one out.
+    """
 
     id: str
     question: str
     calls: tuple[Call, ...]
     tools: tuple[ToolSpec, ...]
+    accepted: tuple[dict[str, list[Any]], ...] = ()
 
     @property
     def kind(self) -> str:
@@ -73,7 +78,7 @@ class CallCase:
 def read_functions(path: str | Path) -> tuple[ToolSpec, ...]:
     """Function schemas, with or without OpenAI's wrapper."""
     try:
-        return _functions(read_records(path))
+        return read_schemas(read_records(path))
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -101,44 +106,34 @@ def _case(record: Any, number: int, tools: tuple[ToolSpec, ...]) -> CallCase:
     if len(record["tool_calls"]) > MAX_CALLS:
         raise ValueError(f"it has more than {MAX_CALLS} calls")
     if (own := record.get("tools")) is not None:
-        tools = _functions(own if isinstance(own, list) else [own])
+        tools = read_schemas(own if isinstance(own, list) else [own])
     if not tools:
         raise ValueError("it has no `tools`, and no functions are given")
     offered = {tool.name: tool for tool in tools}
-    calls = tuple(map(read_call, read_literal(dump(record["tool_calls"]))))
-    for call in calls:
+    listed = read_literal(dump(record["tool_calls"]))
+    accepted = tuple(each.pop("accepted", None) or {} if isinstance(each, dict) else {} for each in listed)
+    calls = tuple(map(read_call, listed))
+    for call, others in zip(calls, accepted, strict=True):
+        if not isinstance(others, dict) or not all(isinstance(values, list) for values in others.values()):
+            raise ValueError("`accepted` must map each parameter to a list of values")
         if call.name not in offered:
             raise ValueError(f"it expects {call.name}, which is not among the functions: {', '.join(offered)[:200]}")
         try:
-            problems = check_arguments(offered[call.name], call.values())[1]
+            variants = [{}, *({name: value} for name, values in others.items() for value in values)]
+            problems = next(
+                filter(None, (check_arguments(offered[call.name], call.values() | v)[1] for v in variants)), ""
+            )
         except Unresolvable as error:
             raise ValueError(f"the schema of {call.name} refers to {error.ref}, which it does not hold") from None
         if problems:
             raise ValueError(f"the expected call of {call.name} does not fit its schema: {problems}")
-    return CallCase(str(number if record.get("id") is None else record["id"]), record["question"], calls, tools)
-
-
-def _functions(records: Iterable[Any]) -> tuple[ToolSpec, ...]:
-    found: dict[str, ToolSpec] = {}
-    for number, record in enumerate(records, 1):
-        if isinstance(record, dict):
-            record = record.get("function", record)
-        name = record.get("name") if isinstance(record, dict) else None
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError(f"function {number}: expected an object with a `name`")
-        if name in found or name == FINISH:
-            raise ValueError(f"function {number}: the name {name} is taken")
-        schema = record.get("parameters") or {"type": "object", "properties": {}}
-        if not isinstance(schema, dict) or schema.get("type") != "object":
-            raise ValueError(f"function {name}: `parameters` must be a JSON Schema of type object")
-        try:
-            Draft202012Validator.check_schema(read_literal(dump(schema)))
-        except SchemaError as error:
-            raise ValueError(f"function {name}: not a valid schema at {error.json_path}: {error.message}") from None
-        except ValueError as error:
-            raise ValueError(f"function {name}: {error}") from None
-        found[name] = ToolSpec(name, str(record.get("description") or ""), schema)
-    return tuple(found.values())
+    return CallCase(
+        str(number if record.get("id") is None else record["id"]),
+        record["question"],
+        calls,
+        tools,
+        accepted if any(accepted) else (),
+    )
 
 
 def made_calls(completion: Completion) -> tuple[Call, ...]:
@@ -159,13 +154,17 @@ def match(case: CallCase, completion: Completion, equivalent: Equivalent | None 
         return "wrong_tools" if calls and case.calls else "unwanted_call" if calls else "no_call"
     if any(check_arguments(tools[call.name], call.values())[1] for call in calls):
         return "invalid_arguments"
-    wanted, given = _without(case.calls, calls, tools), _without(calls, case.calls, tools)
+    others = case.accepted or ({},) * len(calls)
+    exact = [[_fits(a, more, b, tools[a.name]) for b in calls] for a, more in zip(case.calls, others, strict=True)]
+    paired = _pairs(exact)
+    wanted = [call for place, call in enumerate(case.calls) if place not in paired]
+    given = [call for place, call in enumerate(calls) if place not in paired.values()]
     if not wanted:
         return "exact"
     if equivalent is None:
         return "wrong_arguments"
     fits = [[a.name == b.name and equivalent(a, b) for b in given] for a in wanted]
-    return "semantic" if _can_pair(fits) else "wrong_arguments"
+    return "semantic" if len(_pairs(fits)) == len(wanted) else "wrong_arguments"
 
 
 def _is_malformed(completion: Completion, tools: Sequence[ToolSpec]) -> bool:
@@ -182,23 +181,22 @@ def _is_malformed(completion: Completion, tools: Sequence[ToolSpec]) -> bool:
     return bool(read.problem or read.message.calls or not read.message.content)
 
 
-def _without(calls: Sequence[Call], others: Sequence[Call], tools: dict[str, ToolSpec]) -> list[Call]:
-    """The calls that are left when each of the others cancels one equal call."""
-    spare = Counter(_identity(call, tools[call.name]) for call in others)
-    left = []
-    for call in calls:
-        identity = _identity(call, tools[call.name])
-        spare[identity] -= 1
-        if spare[identity] < 0:
-            left.append(call)
-    return left
+def _fits(expected: Call, accepted: dict[str, list[Any]], given: Call, tool: ToolSpec) -> bool:
+    if given.name != expected.name:
+        return False
+    values = _meant(given.values(), tool)
+    for name, others in accepted.items():
+        for other in others:
+            if _meant({name: other}, tool).get(name, _LEFT_OUT) == values.get(name, _LEFT_OUT):
+                expected = replace(expected, arguments=dump(expected.values() | {name: other}))
+    return _meant(expected.values(), tool) == values
 
 
-def _identity(call: Call, tool: ToolSpec) -> Hashable:
+def _meant(arguments: dict[str, Any], tool: ToolSpec) -> dict[str, Hashable]:
     """An argument that is left out, or null where it cannot be, stands for its default."""
     properties = tool.parameters.get("properties", {})
     defaults = {name: p["default"] for name, p in properties.items() if isinstance(p, dict) and "default" in p}
-    return call.name, _frozen(defaults | check_arguments(tool, call.values())[0])
+    return {name: _frozen(value) for name, value in (defaults | check_arguments(tool, arguments)[0]).items()}
 
 
 def _frozen(value: Any) -> Hashable:
@@ -212,10 +210,12 @@ def _frozen(value: Any) -> Hashable:
     return isinstance(value, bool), value
 
 
-def _can_pair(fits: list[list[bool]]) -> bool:
+def _pairs(fits: list[list[bool]]) -> dict[int, int]:
+    """As many rows as can each have a column that fits."""
     from scipy.optimize import linear_sum_assignment
 
-    return all(fits[row][column] for row, column in zip(*linear_sum_assignment(fits, maximize=True), strict=True))
+    best = zip(*linear_sum_assignment(fits, maximize=True), strict=True) if fits else ()
+    return {row: column for row, column in best if fits[row][column]}
 
 
 def equivalence(case: CallCase, expected: Call, given: Call) -> Request:

@@ -24,7 +24,7 @@ from engine.evaluation.results import FORMAT_VERSION, QueryResult, Results
 BATCH = 32
 _LISTED = ("run", "subset", "query_id", "repeat", "outcome", "cause", "preference", "tokens", "tool_calls")
 _DETAILS = ("reason", "final_answer", "votes", "model_calls", "seconds", "cost")
-_STEP = ("parent", "thought", "name", "arguments", "observation", "code", "chosen")
+_STEP = ("parent", "thought", "name", "arguments", "observation", "code", "chosen", "user")
 _HERE = Path(__file__).parent
 
 

@@ -4,7 +4,8 @@ import { Explorer } from "./explorer.js";
 import { button, byId, option, request } from "./site.js";
 import { element } from "./tree.js";
 
-const MAX_HISTORY = 20;
+// The server takes a body of 1 MiB.
+const MAX_HISTORY_BYTES = 800_000;
 const STOPS = {
   exhausted: "Every branch was a dead end.",
   committed: "The search could not back up past a call that cannot be undone.",
@@ -59,7 +60,9 @@ function setRunning(controller) {
 }
 
 async function ask(text) {
-  const history = turns.filter((turn) => turn.answer !== null).map(({ text, answer }) => ({ text, answer }));
+  const history = turns.filter((turn) => turn.answer !== null).map(({ text, steps, answer }) => ({ text, steps, answer }));
+  let unsent = 0;
+  for (; new Blob([JSON.stringify(history)]).size > MAX_HISTORY_BYTES; unsent += 1) history.shift();
   const question = { text, method: byId("method").value || null, top_k: byId("top-k").valueAsNumber || null };
   const turn = newTurn(text);
   const search = { title: byId("method").selectedOptions[0]?.text ?? "Search", outcome: "waiting", live: true, steps: [] };
@@ -73,7 +76,7 @@ async function ask(text) {
   say(turn, "Waiting for a turn…", "busy");
   draw();
   try {
-    const reply = await request("search/stream", { ...question, history: history.slice(-MAX_HISTORY) }, running.signal);
+    const reply = await request("search/stream", { ...question, history }, running.signal);
     for await (const { tools, step, tree, error } of lines(reply)) {
       if (error) throw new Error(error);
       search.seconds = (performance.now() - started) / 1000;
@@ -84,6 +87,12 @@ async function ask(text) {
       if (step) search.steps[step.id] = step;
       if (tree) {
         turn.answer = tree.answer;
+        turn.steps = tree.steps
+          .filter((step) => step.chosen && step.name && step.name !== "Finish")
+          .map(({ name, arguments: values, observation }) => ({ name, arguments: values, observation }));
+        const dropped = tree.dropped_turns + unsent;
+        const unseen = dropped === 1 ? "the oldest turn" : `the ${dropped} oldest turns`;
+        if (dropped) turn.reply.after(element("p", "dropped", `The model did not see ${unseen}: the conversation is too long.`));
         Object.assign(search, tree, { tools: search.tools, live: false, outcome: tree.answer === null ? "no answer" : "answered" });
         const why = STOPS[tree.stop] ?? `The search spent its budget of ${tree.stop.replace("_", " ")}.`;
         say(turn, tree.answer ?? `No answer. ${why}`, tree.answer === null ? "quiet" : "");

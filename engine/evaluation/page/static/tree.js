@@ -1,6 +1,6 @@
 // A search tree as DOM. It needs tree.css and nothing else of the page.
 //
-// A step is {parent, thought, name, arguments, observation, code, chosen}; `parent` is the index of an earlier
+// A step is {parent, thought, name, arguments, observation, code, chosen, user}; `parent` is the index of an earlier
 // step, or null. One line runs straight down: the chosen path, or else the latest. The branches that were left
 // fold away beside it, so a long chain never drifts to the right. All text is set as text.
 
@@ -60,7 +60,7 @@ function branch(node, title, open) {
   return element("li", "tree-branch", details);
 }
 
-function stepView({ thought, name, arguments: values, observation, code, chosen }) {
+function stepView({ thought, name, arguments: values, observation, code, chosen, user }) {
   const kind = code === ANSWER ? "answer" : code === GAVE_UP ? "given-up" : code ? "error" : name ? "call" : "note";
   const item = element("li", `tree-step tree-${kind}${chosen ? " tree-chosen" : ""}`);
   const status = code ? element("span", "tree-status", CODES.get(code) ?? `code ${code}`) : null;
@@ -68,6 +68,7 @@ function stepView({ thought, name, arguments: values, observation, code, chosen 
   if (name || status) item.append(element("p", "tree-head", name ? element("b", "", name) : null, status));
   if (values && values.trim() !== "{}") item.append(element("pre", "tree-arguments", values));
   if (observation && code !== ANSWER && code !== GAVE_UP) item.append(element("pre", "tree-result", observation));
+  if (user) item.append(element("p", "tree-user", element("b", "", "User: "), user));
   if (!item.firstChild) item.append(element("p", "tree-thought", "(an empty reply)"));
   return item;
 }
