@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from engine.core.errors import ContextOverflow
-from engine.core.model import Completion, Model, Request, close
+from engine.core.model import Completion, Model, Request
 from engine.core.plugins import Reference, instance_of
 from engine.formats.base import Format, markers_of
 from engine.formats.pack import Pack, fill
 from engine.models.plan import CHAT, ModelPlan
-from engine.models.text import TextBackend, TextModel
+from engine.models.text import Hosted, TextBackend, TextModel
 
 
 def build_model(plan: ModelPlan, threads: int | None = None) -> Model:
@@ -62,14 +62,14 @@ def _text_model(backend: TextBackend, format: Format, tokenizer: Any, *, constra
     return TextModel(backend, format, constrain=constrain, special_tokens=special_tokens, markers=markers)
 
 
-class FittedModel:
+class FittedModel(Hosted):
     """On overflow, leaves out the examples, then the oldest turns, then the oldest steps. The latest step always stays.
 
     The model itself says what fits, so this works for an endpoint whose tokenizer is unknown.
     """
 
     def __init__(self, model: Model, pack: Pack) -> None:
-        self._model = model
+        self._model = self._inner = model
         self._note = pack.trimmed
 
     async def complete(self, request: Request) -> Completion:
@@ -100,9 +100,6 @@ class FittedModel:
             *lead, query = messages[: starts[0]]
             noted = replace(query, content=f"{query.content}\n{fill(self._note, count=count)}")
             yield replace(request, messages=(*lead, noted, *messages[starts[count] :])), dropped
-
-    async def aclose(self) -> None:
-        await close(self._model)
 
 
 def _doubling(most: int) -> Iterator[int]:

@@ -80,6 +80,11 @@ class ModelSettings(DeviceSettings, EndpointSettings, PromptSettings):
     speculate: bool = free(LOCAL, "guess tokens from the prompt and check them; the output is the same", True)
     max_batch_size: int = free(LOCAL, "requests in one step", 64, ge=1, le=4096)
 
+    runtime: Literal["builtin", "vllm", "sglang", "llama-server"] = free(
+        LOCAL, "what runs the weights: Toolgrove itself, or a server that each replica starts", "builtin"
+    )
+    tensor_parallel: int = free(LOCAL, "GPUs that each replica's server spreads the model over", 1, ge=1, le=64)
+
     chatgpt_model: str | None = option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")
     legacy_functions: bool = option(REMOTE, "send `functions` instead of `tools`", False)
 

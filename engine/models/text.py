@@ -50,10 +50,31 @@ class Text:
 
 
 class TextBackend(Protocol):
+    """A backend may also have `aclose`, `capacity` and `check_health`, as `Hosted` describes them."""
+
     async def generate(self, request: TextRequest) -> Text: ...
 
 
-class TextModel:
+class Hosted:
+    """Passes on what a replica asks of the model or backend that is `_inner`, which need not have any of it."""
+
+    _inner: object
+
+    @property
+    def capacity(self) -> int | None:
+        """How many searches the cache or the slots hold at once, if that is known."""
+        return getattr(self._inner, "capacity", None)
+
+    def check_health(self) -> None:
+        """Raises if the backend is sick beyond its own repair."""
+        if check := getattr(self._inner, "check_health", None):
+            check()
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+class TextModel(Hosted):
     """The model first replies freely, so a grammar never changes a reply that is valid without it.
 
     With `constrain`, a reply whose calls are not valid keeps its reasoning and its prose, and the calls are written
@@ -69,7 +90,7 @@ class TextModel:
         special_tokens: Iterable[str] = (),
         markers: Markers | None = None,
     ) -> None:
-        self._backend = backend
+        self._backend = self._inner = backend
         self._format = format
         self._constrain = constrain
         self._markers = markers
@@ -134,9 +155,6 @@ class TextModel:
         return replace(
             completion, usage=generated.usage, cut=generated.cut, runner=generated.runner, tokens=generated.tokens
         )
-
-    async def aclose(self) -> None:
-        await close(self._backend)
 
 
 class Prompter:
