@@ -11,7 +11,8 @@ from engine.formats.base import FormatOptions, left_open, read_reply
 from engine.formats.dialects import DIALECTS, parse_calls
 from engine.formats.native import Native, NoTools
 from engine.inference.plan import Settings
-from engine.models.local.generation import Generation, Grammars, Sampler
+from engine.models.constraint import Grammars
+from engine.models.local.generation import Generation, Sampler
 from engine.models.plan import plan_prompts
 from engine.models.text import TextModel, TextRequest
 from tests.support.scripted import Texts

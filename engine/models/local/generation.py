@@ -6,82 +6,16 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-import llguidance
-import llguidance.hf
 import numpy as np
 import torch
 import transformers
 
-from engine.core.errors import InputError
 from engine.core.model import RETRY_TEMPERATURE, Tokens, Usage
+from engine.models.constraint import Constraint
 from engine.models.text import Reasoning, Text, TextRequest
 
-# In the order that ends open JSON soonest.
-_CLOSERS = (b'"', b"}", b"]", b"0")
-_MAX_CLOSING_TOKENS = 256
 # What `generate` takes for a config that samples and names no `top_k`.
 _TOP_K = 50
-
-
-class Grammars:
-    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
-        size = max(vocabulary, len(tokenizer))
-        try:
-            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_tokens)
-        except ValueError as error:
-            raise InputError(f"no grammar can follow this model's tokenizer ({error}); pass --no_grammar") from None
-        singles = {self._tokenizer.decode_bytes([token]): token for token in range(len(tokenizer))}
-        self._closers = [singles[closer] for closer in _CLOSERS if closer in singles]
-
-    def start(self, grammar: str) -> "Constraint":
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
-        if matcher.is_error():
-            cause = matcher.get_error().splitlines()[0]
-            raise InputError(f"a tool's schema has no grammar ({cause}); correct it, or pass --no_grammar")
-        return Constraint(matcher, self._closers)
-
-
-class Constraint:
-    def __init__(self, matcher: llguidance.LLMatcher, closers: list[int]) -> None:
-        self._matcher = matcher
-        self._closers = closers
-
-    @property
-    def complete(self) -> bool:
-        """Whether nothing but the end token can follow."""
-        return self._matcher.is_stopped()
-
-    def restrict(self, logits: torch.Tensor) -> torch.Tensor:
-        allowed = torch.from_numpy(self._allowed()[: len(logits)]).to(logits.device)
-        return torch.where(allowed, logits, -torch.inf)
-
-    def accept(self, tokens: list[int]) -> None:
-        if not self._matcher.consume_tokens(tokens):
-            raise RuntimeError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
-
-    def forced(self, limit: int) -> list[int]:
-        """Accept and return the tokens that the grammar leaves no choice about."""
-        tokens = self._matcher.compute_ff_tokens()[:limit]
-        self.accept(tokens)
-        return tokens
-
-    def close(self) -> list[int]:
-        """Tokens that end a reply which ran out of room, so that it still parses. Empty if there are none."""
-        tokens: list[int] = []
-        while not self._matcher.is_accepting():
-            if len(tokens) >= _MAX_CLOSING_TOKENS:
-                return []
-            if forced := self.forced(_MAX_CLOSING_TOKENS):
-                tokens += forced
-                continue
-            allowed = self._allowed()
-            tokens.append(next((token for token in self._closers if allowed[token]), int(allowed.argmax())))
-            self.accept(tokens[-1:])
-        return tokens
-
-    def _allowed(self) -> np.ndarray:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, bitorder="little").view(bool)
 
 
 class Sampler:
@@ -134,7 +68,6 @@ class Generation:
         closing: Sequence[int] = (),
     ) -> None:
         self.future: Future[Text] = Future()
-        self.session = request.session
         self.tokens = [*prompt, *lead]
         #: The last token of a prompt is always computed, since its logits are needed.
         self.reusable = np.array(self.tokens[:-1], np.int32)
@@ -162,7 +95,8 @@ class Generation:
     def advance(self, logits: torch.Tensor) -> None:
         """Choose a token from the logits that follow `tokens`, and add those that the grammar then forces."""
         constraint = self._constraint
-        token = self._sampler.choose(constraint.restrict(logits) if constraint else logits, self.tokens)
+        allowed = constraint and torch.from_numpy(constraint.allowed()[: len(logits)]).to(logits.device)
+        token = self._sampler.choose(logits if allowed is None else logits.where(allowed, -torch.inf), self.tokens)
         if self._chosen is not None:
             self._chosen[len(self.tokens)] = token, float(logits.float().log_softmax(0)[token])
         if token in self._end_tokens:
@@ -228,3 +162,16 @@ class Generation:
         steps = {place: (token, None) for place, token in enumerate(output + closing, self._start)} | self._chosen
         ids, logprobs = zip(*steps.values(), strict=True)
         return Text(text, usage, self._cut, tokens=Tokens(tuple(self.tokens[: self._start]), ids, logprobs))
+
+
+def advance_all(
+    generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor
+) -> list[int | Exception]:
+    """Each generation has one row of `logits` more than its draft has tokens. Gives its tokens to keep, or its error."""
+    results: list[int | Exception] = []
+    for generation, draft, rows in zip(generations, drafts, logits.split([1 + len(d) for d in drafts]), strict=True):
+        try:
+            results.append(generation.verify(rows, draft))
+        except Exception as error:
+            results.append(error)
+    return results

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from engine.core.errors import ContextOverflow, InputError, Outage
+from engine.models.constraint import Grammars
 from engine.models.local.cache import PrefixCache
 from engine.models.local.fused.kernel import load_kernel
 from engine.models.local.fused.runner import FusedRunner
-from engine.models.local.generation import Generation, Grammars, Sampler
+from engine.models.local.generation import Generation, Sampler
 from engine.models.local.linear import speed_up_linears
 from engine.models.local.loading import default_cache_bytes
 from engine.models.local.packed import PackedRunner
