@@ -7,10 +7,12 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import argparse
-import importlib.util
+import json
 import pickle
 import tempfile
 
+from benchmarks.llama_build import prepare
+from benchmarks.machine import limits
 from benchmarks.measuring import report, run_watched
 from benchmarks.workload import MODEL, add_data_flag, load_workload
 
@@ -18,12 +20,10 @@ from benchmarks.workload import MODEL, add_data_flag, load_workload
 CONTENDERS = {
     "toolgrove_exact": ("toolgrove", "float32"),
     "toolgrove_int8": ("toolgrove", "int8"),
-    "toolgrove_exact_replayed_speculation": ("toolgrove", "float32", "speculate"),
-    "toolgrove_int8_replayed_speculation": ("toolgrove", "int8", "speculate"),
     "llama_cpp": ("llama",),
     "upstream": ("upstream",),
-    "transformers_batching": ("batching",),
 }
+OURS = ("toolgrove_exact", "toolgrove_int8")
 
 
 def measure(name: str, workload_file: str) -> dict:
@@ -45,28 +45,23 @@ def measure(name: str, workload_file: str) -> dict:
 
 
 def ratios(results: dict, distinct: int) -> dict:
-    """The headline ratios leave speculation out: its gain depends on the text, and here the text is replayed."""
-
     def ratio(slow: str, *ours: str) -> float | None:
         times = [results[name]["seconds"] for name in ours if name in results]
         return round(results[slow]["seconds"] / min(times), 2) if slow in results and times else None
 
-    plain = "toolgrove_exact", "toolgrove_int8"
-    guessing = tuple(f"{name}_replayed_speculation" for name in plain)
     prefilled = results.get("toolgrove_exact", {}).get("prefilled")
     return {
-        "speedup_exact": ratio("upstream", plain[0]),
-        "speedup_fastest": ratio("upstream", *plain),
-        "vs_llama_cpp": ratio("llama_cpp", *plain),
-        "vs_llama_cpp_exact": ratio("llama_cpp", plain[0]),
-        "vs_transformers_batching_exact": ratio("transformers_batching", plain[0]),
-        "with_replayed_speculation": {
-            "speedup_exact": ratio("upstream", guessing[0]),
-            "speedup_fastest": ratio("upstream", *guessing),
-            "vs_llama_cpp": ratio("llama_cpp", *guessing),
-        },
+        "speedup_exact": ratio("upstream", "toolgrove_exact"),
+        "speedup_fastest": ratio("upstream", *OURS),
+        "vs_llama_cpp": ratio("llama_cpp", *OURS),
+        "vs_llama_cpp_exact": ratio("llama_cpp", "toolgrove_exact"),
         "prefilled_over_distinct": prefilled and round(prefilled / distinct, 4),
     }
+
+
+def phases(name: str, workload_file: str, machine: dict) -> dict:
+    command = ["-m", "benchmarks.phases", workload_file, CONTENDERS[name][1], json.dumps(machine)]
+    return run_watched(command, lambda processes: None)
 
 
 def main() -> None:
@@ -75,10 +70,11 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a model of the Llama architecture")
     parser.add_argument("--trees", type=int, default=6, help="how many of the smallest trees")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--phases", action="store_true", help="measure only the shares of the machine's limits")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    if "llama_cpp" in arguments.only and not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
-        parser.error("llama.cpp is missing: pip install -c constraints.txt -e '.[bench]', or choose others with --only")
+    if "llama_cpp" in arguments.only and not arguments.phases:
+        prepare(arguments.model)
 
     workload = load_workload(arguments.data, arguments.model, arguments.trees)
     steps, distinct = workload.steps(), workload.distinct_prompt_tokens()
@@ -91,12 +87,14 @@ def main() -> None:
         "reply_tokens": sum(len(step.reply) for step in steps),
         "longest_search_reply_tokens": max(sum(len(step.reply) for step in search) for search in workload.searches),
     }
-    machine = run_watched(["-m", "benchmarks.machine"], lambda processes: None)
+    machine = limits()
     with tempfile.NamedTemporaryFile() as file:
         file.write(pickle.dumps(workload))
         file.flush()
-        results = {name: measure(name, file.name) for name in arguments.only}
-    report(ratios(results, distinct) | {"work": work, "machine": machine, "contenders": results}, arguments.json)
+        shares = {name: phases(name, file.name, machine) for name in OURS if name in arguments.only}
+        results = {} if arguments.phases else {name: measure(name, file.name) for name in arguments.only}
+    details = {"work": work, "machine": machine, "phases": shares, "contenders": results}
+    report(ratios(results, distinct) | details, arguments.json)
 
 
 if __name__ == "__main__":

@@ -1,116 +1,72 @@
-"""llama.cpp through llama-cpp-python: one search after another, reusing the prompt and the last reply.
+"""llama-server with a slot for each search, and all searches in flight.
 
-A short trial picks the fastest of its precisions of 8 bits or more, with or without flash attention.
+It cannot be made to take the recorded tokens. It writes as many of its own, and those stand in for the recorded
+reply in later prompts, so that it finds the reply in its cache as it would in a real search.
 """
 
-import os
-import tempfile
+import asyncio
+import math
+from dataclasses import replace
+from functools import partial
+from os.path import commonprefix
 from time import perf_counter
 
-import gguf
-import llama_cpp
-import numpy as np
-import psutil
+import httpx
 
+from benchmarks.llama_server import CHOICES, Settings, best_settings, copy_to_all_slots, llama_server, version
 from benchmarks.workload import Step, Workload
 
-PRECISIONS = ("Q8_0", "F16", "BF16")
-CONTEXT = 8192
+
+def with_own_replies(prompt: list[int], earlier: list[tuple[list[int], list[int]]]) -> list[int]:
+    """`earlier` has the tokens of each earlier step as they were recorded, and as the server had them."""
+    shared, own = max(((len(commonprefix([prompt, recorded])), own) for recorded, own in earlier), default=(0, []))
+    return own[:shared] + prompt[shared:]
 
 
-def write_gguf(name: str, precision: str, path: str) -> None:
-    import huggingface_hub
-    import transformers
-    from safetensors.torch import load_file
-
-    config = transformers.AutoConfig.from_pretrained(name)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    folder = name if os.path.isdir(name) else huggingface_hub.snapshot_download(name, allow_patterns="*.safetensors")
-    for file in (file for file in os.listdir(folder) if file.endswith(".safetensors")):
-        for key, tensor in load_file(os.path.join(folder, file)).items():
-            data = tensor.float().numpy()
-            if "q_proj" in key or "k_proj" in key:
-                # llama.cpp rotates neighbouring pairs, not the two halves of a head.
-                data = data.reshape(-1, 2, config.head_dim // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
-            kind = gguf.GGMLQuantizationType[precision if data.ndim == 2 else "F32"]
-            writer.add_tensor(names.get_name(key, (".weight",)), gguf.quants.quantize(data, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+async def complete(client: httpx.AsyncClient, slot: int, prompt: list[int], count: int) -> dict:
+    body = {"prompt": prompt, "id_slot": slot, "n_predict": count, "ignore_eos": True, "temperature": 0}
+    return (await client.post("/completion", json=body | {"return_tokens": True})).raise_for_status().json()
 
 
-class Runner:
-    def __init__(self, path: str, flash: bool) -> None:
-        threads = psutil.cpu_count(logical=False)
-        self.llm = llama_cpp.Llama(
-            path, n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
-        )
-        self.prefilled = self.decoded = self.agreed = 0
-
-    def prefill(self, prompt: list[int]) -> None:
-        llm = self.llm
-        llm.n_tokens = llm.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), prompt[:-1])
-        self.prefilled += len(prompt) - llm.n_tokens
-        llm.eval(prompt[llm.n_tokens :])
-
-    def decode(self, reply: list[int]) -> None:
-        for index, token in enumerate(reply, 1):
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.llm.ctx, -1), (self.llm.n_vocab(),))
-            self.agreed += int(logits.argmax()) == token
-            self.decoded += 1
-            if index < len(reply):
-                self.llm.eval([token])
+async def search(client: httpx.AsyncClient, slot: int, steps: list[Step]) -> list[dict]:
+    earlier, replies = [], []
+    for step in steps:
+        prompt = with_own_replies(step.prompt, earlier)
+        replies.append(await complete(client, slot, prompt, len(step.reply)))
+        earlier.append((step.prompt + step.reply[:-1], prompt + replies[-1]["tokens"][:-1]))
+    return replies
 
 
-def estimate(path: str, flash: bool, step: Step, workload: Workload) -> float:
-    """The seconds for the whole workload, from one step of it."""
-    runner = Runner(path, flash)
-    started = perf_counter()
-    runner.prefill(step.prompt)
-    prefilled = perf_counter()
-    runner.decode(step.reply[:40])
-    replies = sum(len(step.reply) for step in workload.steps())
-    prefill = (prefilled - started) * workload.distinct_prompt_tokens() / runner.prefilled
-    return round(prefill + (perf_counter() - prefilled) * replies / runner.decoded, 1)
+async def timed(url: str, searches: list[list[Step]], limit: float | None) -> dict:
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as client:
+        ready = perf_counter()
+        async with asyncio.timeout(limit):
+            done = await asyncio.gather(*(search(client, slot, steps) for slot, steps in enumerate(searches)))
+    return {
+        "seconds": perf_counter() - ready,
+        "prefilled": sum(reply["timings"]["prompt_n"] for replies in done for reply in replies),
+        "generated": sum(len(reply["tokens"]) for replies in done for reply in replies),
+    }
+
+
+def trial(workload: Workload, settings: Settings, limit: float | None) -> dict:
+    """The work in small: one prompt of middling length, which all slots get, and as much decoding as goes with it."""
+    steps = sorted(workload.steps(), key=lambda step: len(step.prompt))
+    step = steps[len(steps) // 2]
+    scale = len(step.prompt) / workload.distinct_prompt_tokens()
+    counts = [math.ceil(scale * sum(len(each.reply) for each in search)) for search in workload.searches]
+    with llama_server(workload.model, settings, len(counts)) as (url, _):
+        prefill = asyncio.run(timed(url, [[replace(step, reply=[0])]], limit))
+        copy_to_all_slots(url, len(counts))
+        decoding = asyncio.run(timed(url, [[replace(step, reply=[0] * count)] for count in counts], limit))
+    return decoding | {"seconds": prefill["seconds"] + decoding["seconds"]}
 
 
 def run(workload: Workload) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        steps = sorted(workload.steps(), key=lambda step: len(step.prompt))
-        trials = {}
-        for precision in PRECISIONS:
-            write_gguf(workload.model, precision, f"{folder}/{precision}")
-            for flash in (False, True):
-                trials[precision, flash] = estimate(f"{folder}/{precision}", flash, steps[len(steps) // 2], workload)
-        precision, flash = min(trials, key=trials.get)
-        started = perf_counter()
-        runner = Runner(f"{folder}/{precision}", flash)
-        ready = perf_counter()
-        for step in workload.steps():
-            runner.prefill(step.prompt)
-            runner.decode(step.reply)
-        return {
-            "seconds": perf_counter() - ready,
-            "startup": ready - started,
-            "prefilled": runner.prefilled,
-            "decoded": runner.decoded,
-            "precision": precision,
-            "flash_attention": flash,
-            "trial_estimates": {f"{name}{'+flash' * on}": seconds for (name, on), seconds in trials.items()},
-            # A model that was converted wrongly would predict almost none of the recorded tokens.
-            "recorded_tokens_predicted": runner.agreed / runner.decoded,
-            "version": llama_cpp.__version__,
-            "build": llama_cpp.llama_print_system_info().decode().strip(),
-        }
+    """Speculation is off, as it is for Toolgrove."""
+    slots = len(workload.searches)
+    settings, tries = best_settings(workload.model, f"trees-{slots}", CHOICES, partial(trial, workload))
+    with llama_server(workload.model, settings, slots) as (url, startup):
+        result = asyncio.run(timed(url, workload.searches, None)) | {"startup": startup}
+    result["decoded"] = result.pop("generated")
+    return result | {"settings": " ".join(settings.values()), "trial_ms_a_token": tries, "version": version()}

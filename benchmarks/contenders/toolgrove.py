@@ -1,6 +1,7 @@
 """Toolgrove's model deployment on an embedded Ray, with all searches in flight.
 
-The model computes every logit and chooses a token as usual, and is then made to take the recorded one.
+The model computes every logit, that of the recorded token is raised, and a token is chosen as usual. Speculation is
+off, since its gain depends on the text.
 """
 
 import asyncio
@@ -8,8 +9,7 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-import psutil
-
+from benchmarks.machine import cores
 from benchmarks.workload import Step, Workload
 from engine.cluster.deployments import deployed_model
 from engine.cluster.session import ray_session
@@ -18,21 +18,27 @@ from engine.inference.plan import Settings
 from engine.models.loading import build_model
 from engine.models.plan import ModelPlan, plan_model
 
+_CERTAIN = 1e4
 
-def replaying_model(plan: ModelPlan, replies: dict[tuple[str, int], list[int]], threads: int) -> Model:
+
+def replaying_model(plan: ModelPlan, replies: dict[tuple[int, ...], list[list[int]]], threads: int) -> Model:
+    """`replies` has the recorded replies to each prompt, in their order."""
+    from engine.models.local import scheduler
     from engine.models.local.runtime import LocalRuntime
 
-    prepare = LocalRuntime._prepare
+    advance_all, generate, recorded = scheduler.advance_all, LocalRuntime.generate, {}
 
-    def prepare_replay(runtime, request):
-        generation = prepare(runtime, request)
-        if request.session:
-            recorded, sample = iter(replies[request.session, request.seed]), generation._sampler.choose
-            generation._sampler.choose = lambda *given: (sample(*given), next(recorded))[1]
-            generation._stop = ()
-        return generation
+    def advance_as_recorded(generations, drafts, logits):
+        for row, generation in enumerate(generations):
+            if generation not in recorded:
+                recorded[generation] = iter(replies.get(tuple(generation.tokens), [[]]).pop(0))
+            if (token := next(recorded[generation], None)) is not None:
+                logits[row, token] = _CERTAIN
+        return advance_all(generations, drafts, logits)
 
-    LocalRuntime._prepare = prepare_replay
+    scheduler.advance_all = advance_as_recorded
+    # A recorded reply may hold a text at which the format would stop.
+    LocalRuntime.generate = lambda runtime, request: generate(runtime, replace(request, stop=()))
     return build_model(plan, threads)
 
 
@@ -47,7 +53,7 @@ async def timed(model: Model, workload: Workload) -> tuple[float, float, list]:
     return ready, perf_counter(), [usage for usages in searches for usage in usages]
 
 
-def run(workload: Workload, dtype: str, speculate: str = "") -> dict:
+def run(workload: Workload, dtype: str) -> dict:
     started = perf_counter()
     settings = Settings(
         model_path=workload.model,
@@ -55,11 +61,13 @@ def run(workload: Workload, dtype: str, speculate: str = "") -> dict:
         device="cpu",
         dtype=dtype,
         grammar=False,
-        speculate=bool(speculate),
+        speculate=False,
     )
     plan = plan_model(settings, workload.pack)
-    replies = {(step.request.session, step.request.seed): step.reply for step in workload.steps()}
-    served = replace(plan, factory=partial(replaying_model, plan, replies, psutil.cpu_count(logical=False)))
+    replies = {}
+    for step in workload.steps():
+        replies.setdefault(tuple(step.prompt), []).append(step.reply)
+    served = replace(plan, factory=partial(replaying_model, plan, replies, cores()))
     with ray_session("local"), deployed_model(served, "bench", 1, 16, clean_up=False) as model:
         ready, finished, usages = asyncio.run(timed(model, workload))
     if [usage.prompt for usage in usages] != [len(step.prompt) for step in workload.steps()]:
