@@ -4,7 +4,7 @@ import datetime
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -77,10 +77,10 @@ class Checkpoint:
     dtype: str = "auto"
 
 
-def fingerprint(path: str, config: str = "config.json") -> str:
+def fingerprint(path: str, config: str = "config.json", *, weighed: bool = True) -> str:
     """Identify a hub model by its commit, and a folder by its configuration and samples of its weights.
 
-    Raises `InputError` if there is no such model.
+    A folder that is not `weighed` need not hold any. Raises `InputError` if there is no such model.
     """
     folder = Path(on_disk(path))
     if not folder.is_dir():
@@ -88,9 +88,14 @@ def fingerprint(path: str, config: str = "config.json") -> str:
     weights = sorted(file for file in folder.iterdir() if file.suffix in _WEIGHTS and "model" in file.name)
     if not (folder / config).is_file():
         raise InputError(f"{path}: the folder has no {config}")
-    if not weights:
+    if weighed and not weights:
         raise InputError(f"{path}: the folder has no weights (.safetensors or .bin)")
-    digest = hashlib.sha256((folder / config).read_bytes())
+    return sampled(weights if weighed else (), (folder / config).read_bytes())
+
+
+def sampled(weights: Iterable[Path], start: bytes = b"") -> str:
+    """A digest of `start` and of samples from all over each file."""
+    digest = hashlib.sha256(start)
     for file in weights:
         size = file.stat().st_size
         with file.open("rb") as stream:

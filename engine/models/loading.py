@@ -19,8 +19,10 @@ def build_model(plan: ModelPlan, threads: int | None = None) -> Model:
     if plan.factory:
         factory = plan.factory.load() if isinstance(plan.factory, Reference) else plan.factory
         model = instance_of(factory, "complete", name="--backbone_model")
+    elif plan.remote:
+        model = _remote_model(plan)
     else:
-        model = _remote_model(plan) if plan.remote else _local_model(plan, threads)
+        model = (_local_model if plan.settings.runtime == "builtin" else _server_model)(plan, threads)
     return FittedModel(model, plan.pack)
 
 
@@ -41,6 +43,16 @@ def _local_model(plan: ModelPlan, threads: int | None) -> Model:
         speculate=settings.speculate,
     )
     return _text_model(runtime, format, tokenizer, constrain=settings.grammar)
+
+
+def _server_model(plan: ModelPlan, threads: int | None) -> Model:
+    from engine.models.servers.backend import ServerBackend
+
+    tokenizer = plan.tokenizer()
+    assert plan.checkpoint and tokenizer
+    format = plan.build_format(tokenizer)
+    backend = ServerBackend(plan.settings, plan.checkpoint, tokenizer, threads)
+    return _text_model(backend, format, tokenizer, constrain=plan.settings.grammar)
 
 
 def _remote_model(plan: ModelPlan) -> Model:

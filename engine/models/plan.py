@@ -19,6 +19,7 @@ from engine.formats.pack import Pack, load_pack
 from engine.formats.toolllama import ToolLlama
 from engine.formats.xlam import Xlam
 from engine.models.checkpoint import ADAPTER, Checkpoint, fingerprint, placed
+from engine.models.servers.choice import runtime_identity, with_runtime
 from engine.models.settings import NO_KEY, Credential, ModelSettings, read_pool
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ FORMATS: dict[str, type[Format]] = {"toolllama": ToolLlama, "hermes": Hermes, "x
 class ModelPlan:
     """`backbone` is one of the four names above. `format` is None for a model that renders its own prompts.
 
-    `format_code` is that of a format of the user's. `identity` changes whenever the weights or the model's code do.
+    `format_code` is that of a format of the user's. `identity` changes whenever the weights, the runtime or the
+    model's code do.
     """
 
     settings: ModelSettings
@@ -101,11 +103,11 @@ def plan_model(settings: ModelSettings, pack: Pack | None = None, own_pack: Pack
 
     `pack` stands in for that of the settings, and `own_pack` for both if the model works in its own protocol.
     """
-    settings = settings.part(ModelSettings)
+    settings = with_runtime(settings.part(ModelSettings), local=settings.backbone_model == HUGGING_FACE)
     plan = ModelPlan(settings=settings, pack=pack or load_pack(settings.prompt_pack), **_backbone(settings))
     if checkpoint := plan.checkpoint:
         adapter = f" + {fingerprint(checkpoint.lora_path, ADAPTER)}" if checkpoint.lora_path else ""
-        identity = fingerprint(checkpoint.path) + adapter
+        identity = fingerprint(checkpoint.path, weighed=not settings.gguf) + adapter + runtime_identity(settings)
     else:
         identity = code_name(plan.factory) if plan.factory else plan.remote_model
     return _settled(replace(plan, identity=identity), own_pack)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from engine.core.errors import InputError, keys_in_url, validated
 from engine.core.files import read_records
-from engine.core.options import LOCAL, MODEL, REMOTE, SEARCH, Device, Key, Options, PathText, free, option
+from engine.core.options import LOCAL, MODEL, REMOTE, SEARCH, Device, Key, LocalPath, Options, PathText, free, option
 from engine.models.checkpoint import with_export
 
 #: The SDK sends no request without a key, and local servers take any.
@@ -80,10 +80,14 @@ class ModelSettings(DeviceSettings, EndpointSettings, PromptSettings):
     speculate: bool = free(LOCAL, "guess tokens from the prompt and check them; the output is the same", True)
     max_batch_size: int = free(LOCAL, "requests in one step", 64, ge=1, le=4096)
 
+    # A rerun must keep the runtime, the GGUF and the flags. They are part of the model's identity, and not pinned here.
     runtime: Literal["builtin", "vllm", "sglang", "llama-server"] = free(
         LOCAL, "what runs the weights: Toolgrove itself, or a server that each replica starts", "builtin"
     )
     tensor_parallel: int = free(LOCAL, "GPUs that each replica's server spreads the model over", 1, ge=1, le=64)
+    gguf: LocalPath | None = free(LOCAL, "the weights for llama-server; --model_path still gives the tokenizer")
+    server_program: LocalPath | None = free(LOCAL, "the server's program (default: the runtime's name, on the PATH)")
+    server_flags: str | None = free(LOCAL, 'more flags for the server, as in --server_flags="--quantization fp8"')
 
     chatgpt_model: str | None = option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")
     legacy_functions: bool = option(REMOTE, "send `functions` instead of `tools`", False)

@@ -1,10 +1,12 @@
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.processes import BIN, answers, ray_head, submit
-from tests.support.tiny import SMALL
+from tests.support.processes import BIN, answers, ray_head, submit, wait_until
+from tests.support.runtimes import llama_servers, needs_llama, write_gguf
+from tests.support.tiny import SMALL, save_tiny
 
 
 @pytest.fixture(scope="module")
@@ -34,3 +36,29 @@ def test_real_queries_through_ray_job_submit(shared, env, serve, tmp_path):
     assert (summary["malformed"], summary["invented_calls"], summary["invalid_calls"]) == (0, 0, 0)
     assert summary["tool_calls"] == len(service.bodies) > 0
     assert summary["cached_share"] > 0.3
+
+
+@needs_llama
+def test_a_job_outlasts_the_llama_server_that_its_replica_owns(env, tmp_path):
+    model, run = save_tiny(tmp_path / "model", max_position_embeddings=8192), tmp_path / "run"
+    gguf = write_gguf(model, tmp_path / "model.gguf")
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(
+            submit,
+            env,
+            *("--task", "maths", "--limit", 4, "--num_thread", 2, "--output_answer_file", run),
+            *("--model_path", model, "--runtime", "llama-server", "--gguf", gguf),
+            *("--method", "DFS_woFilter_w2", "--max_query_count", 3, "--max_new_tokens", 24),
+        )
+        wait_until(lambda: job.done() or answers(run), pause=0.01)
+        assert not job.done(), job.result()[1]
+        (first,) = llama_servers(gguf)
+        replica = first.parent()
+        first.kill()
+        assert len(answers(run)) < 3 and "ServeReplica" in " ".join(replica.cmdline())
+        wait_until(lambda: any(each != first and each.parent() == replica for each in llama_servers(gguf)), 60)
+        code, log, summary = job.result()
+    assert code == 0, log
+    assert len(answers(run)) == 4 and summary["runner"] == "llama-server"
+    assert (summary["malformed"], summary["invented_calls"]) == (0, 0) and summary["cached_share"] > 0.3
+    wait_until(lambda: not llama_servers(gguf), 30)

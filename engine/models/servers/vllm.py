@@ -1,0 +1,84 @@
+"""`vllm serve`, through its completions route. Written from the source of vLLM 0.36."""
+
+import json
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import httpx
+import huggingface_hub
+
+from engine.core.files import read_object
+from engine.models import checkpoint
+from engine.models.servers.program import ADAPTER, MODEL, Ask, Program, Room, Written, flags
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MAX_STOPS = 4
+_CACHE_TOKENS = re.compile(r'^vllm:cache_config_info\{.*\bkv_cache_size_tokens="(\d+)"', re.MULTILINE)
+
+
+class Vllm(Program):
+    route = "/v1/completions"
+
+    def arguments(self) -> list[str]:
+        settings = self.settings
+        model = flags(
+            served_model_name=MODEL,
+            dtype=settings.dtype,
+            max_model_len=self.context,
+            hf_overrides=json.dumps(self.overrides) if self.overrides else None,
+            tensor_parallel_size=settings.tensor_parallel,
+            # It must not look for GPUs in the Ray cluster that its owner is part of.
+            distributed_executor_backend="mp" if settings.tensor_parallel > 1 else None,
+            max_num_seqs=settings.max_batch_size,
+            kv_cache_memory_bytes=self.cache_bytes and self.cache_bytes // settings.tensor_parallel,
+            # Each request says how to sample, and the model's config would cap its length.
+            generation_config="vllm",
+            structured_outputs_config=json.dumps({"backend": "guidance"}),
+            enable_prompt_tokens_details=True,
+            disable_uvicorn_access_log=True,
+        )
+        return ["serve", self.path, *model, *(_adapter_flags(self.lora_path) if self.lora_path else ())]
+
+    def environment(self, inherited: dict[str, str], key: str) -> dict[str, str]:
+        # The key does not guard the routes of the development mode, which can replace the weights.
+        closed = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0", "VLLM_NO_USAGE_STATS": "1"}
+        return inherited | closed | {"VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
+
+    def examine(self, client: httpx.Client) -> Room:
+        context = client.get("/v1/models").raise_for_status().json()["data"][0]["max_model_len"]
+        tokens = _CACHE_TOKENS.search(client.get("/metrics").text)
+        return Room(context, self.searches_in(int(tokens[1])) if tokens else None)
+
+    def body(self, ask: Ask) -> dict[str, Any]:
+        return asdict(ask.sampling) | {
+            "model": ADAPTER if self.lora_path else MODEL,
+            "prompt": ask.tokens,
+            "max_tokens": ask.limit,
+            "seed": ask.seed,
+            "stop": ask.stop[:_MAX_STOPS],
+            "stop_token_ids": self.end_tokens,
+            "skip_special_tokens": False,
+            "structured_outputs": {"grammar": ask.grammar} if ask.grammar else None,
+            # The number of alternatives beside the chosen token.
+            "logprobs": 0 if ask.logprobs else None,
+            "return_token_ids": True,
+        }
+
+    def read(self, reply: Any) -> Written:
+        choice, details = reply["choices"][0], reply["usage"].get("prompt_tokens_details") or {}
+        logprobs = choice["logprobs"]["token_logprobs"] if choice.get("logprobs") else ()
+        return Written(list(choice["token_ids"]), logprobs, details.get("cached_tokens") or 0)
+
+
+def _adapter_flags(path: str) -> list[str]:
+    name = checkpoint.ADAPTER
+    config = read_object(Path(path, name) if os.path.isdir(path) else huggingface_hub.hf_hub_download(path, name))
+    rank = max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()])
+    return flags(
+        enable_lora=True,
+        max_lora_rank=next((each for each in _LORA_RANKS if each >= rank), rank),
+        lora_modules=json.dumps({"name": ADAPTER, "path": path}),
+    )

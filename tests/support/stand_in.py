@@ -1,0 +1,123 @@
+"""Acts as `vllm serve` 0.36 or `sglang serve` 1.0, with the flags, routes and fields of their source.
+
+`python stand_in.py vllm|sglang FOLDER serve ...` refuses a name that is not listed here. It notes its starts and its
+requests in FOLDER, and answers from the `script` there: a list of token ids, a status, "die", "sicken" or "hang".
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+RUNTIME, FOLDER = sys.argv[1], Path(sys.argv[2])
+VLLM = RUNTIME == "vllm"
+SWITCHES = "enable-prompt-tokens-details disable-uvicorn-access-log enable-lora" if VLLM else ""
+VALUED = "host port dtype quantization " + (
+    "served-model-name max-model-len hf-overrides tensor-parallel-size distributed-executor-backend max-num-seqs "
+    "kv-cache-memory-bytes generation-config structured-outputs-config max-lora-rank lora-modules"
+    if VLLM
+    else "model-path config device context-length json-model-override-args tp-size max-running-requests "
+    "max-total-tokens lora-paths grammar-backend log-level-http"
+)
+FIELDS = "temperature top_k top_p min_p repetition_penalty stop stop_token_ids skip_special_tokens " + (
+    "model prompt max_tokens seed structured_outputs logprobs return_token_ids"
+    if VLLM
+    else "input_ids return_logprob lora_path max_new_tokens sampling_seed ebnf"
+)
+CACHE_TOKENS, CACHED = 10_000, 1
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("command", choices=["serve"])
+if VLLM:
+    parser.add_argument("model")
+for name in SWITCHES.split():
+    parser.add_argument(f"--{name}", action="store_true")
+for name in VALUED.split():
+    parser.add_argument(f"--{name}")
+flags = parser.parse_args(sys.argv[3:])
+key = os.environ["VLLM_API_KEY"] if VLLM else json.loads(Path(flags.config).read_text())["api-key"]
+sick = []
+
+
+def note(name, value):
+    with (FOLDER / name).open("a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+def script():
+    return json.loads((FOLDER / "script").read_text())
+
+
+def vllm_reply(body, tokens):
+    tokens = tokens[: body["max_tokens"]]
+    logprobs = None if body["logprobs"] is None else {"token_logprobs": [-0.5] * len(tokens)}
+    details = {"cached_tokens": CACHED} if flags.enable_prompt_tokens_details else None
+    choice = {"token_ids": tokens if body["return_token_ids"] else None, "logprobs": logprobs}
+    return {"choices": [choice], "usage": {"prompt_tokens_details": details}}
+
+
+def sglang_reply(body, tokens):
+    tokens = tokens[: body["max_new_tokens"]]
+    logprobs = {"output_token_logprobs": [[-0.5, token, None] for token in tokens]} if body["return_logprob"] else {}
+    return {"output_ids": tokens, "meta_info": {"cached_tokens": CACHED, **logprobs}}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/health":
+            self.answer(503 if sick else 200, "")
+        elif VLLM and self.path == "/metrics":
+            self.answer(200, f'vllm:cache_config_info{{block_size="16",kv_cache_size_tokens="{CACHE_TOKENS}"}} 1.0')
+        elif VLLM and self.admits("/v1/models"):
+            self.answer(200, {"data": [{"max_model_len": int(flags.max_model_len)}]})
+        elif not VLLM and self.admits("/server_info"):
+            tokens = int(flags.max_total_tokens or CACHE_TOKENS)
+            longest = min(int(flags.context_length), tokens) - 6
+            self.answer(200, {"max_total_num_tokens": tokens, "max_req_input_len": longest})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.admits("/v1/completions" if VLLM else "/generate"):
+            return
+        body |= {} if VLLM else body.pop("sampling_params")
+        replies = script()["replies"]
+        reply = replies[min((FOLDER / "requests").read_text().count("\n"), len(replies) - 1)]
+        note("requests", body)
+        if body.keys() - set(FIELDS.split()) or body["top_k"] == (-2 if VLLM else 0):
+            self.answer(400, {"error": {"message": "not a request of this server's"}})
+        elif reply == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif reply == "hang":
+            self.rfile.read(1)
+            note("dropped", True)
+        elif isinstance(reply, list):
+            self.answer(200, (vllm_reply if VLLM else sglang_reply)(body, reply))
+        else:
+            sick.extend([True] * (reply == "sicken"))
+            self.answer(500 if sick else reply, {"error": {"message": f"no luck for {key}"}})
+
+    def admits(self, path):
+        status = 404 if self.path != path else 401 if self.headers["Authorization"] != f"Bearer {key}" else None
+        if status:
+            self.answer(status, {"error": "refused"})
+        return not status
+
+    def answer(self, status, body):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+
+# Like a worker that holds a GPU, it does not end with its parent.
+worker = subprocess.Popen(["sleep", "600"])
+variables = {name: value for name, value in os.environ.items() if name.startswith(("VLLM_", "SGLANG_", "DO_NOT"))}
+note("starts", {"flags": vars(flags), "environment": variables, "key": key, "pids": [os.getpid(), worker.pid]})
+if output := script()["start"]:
+    sys.exit(output.format(key=key))
+ThreadingHTTPServer((flags.host, int(flags.port)), Handler).serve_forever()
