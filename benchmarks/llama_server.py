@@ -23,7 +23,7 @@ CHOICES = {
     "precision": PRECISIONS,
     "attention": ("--flash-attn on", "--flash-attn off"),
     "slots": ("--no-kv-unified", "--no-kv-unified --cache-ram 0", "--kv-unified --cache-ram 0"),
-    "cache": ("-ctk f16 -ctv f16", "-ctk q8_0 -ctv q8_0"),
+    "cache": ("-ctk f16 -ctv f16", "-ctk q8_0 -ctv f16", "-ctk q8_0 -ctv q8_0"),
 }
 #: Its default n-grams are longer than most calls of tools, so short ones are tried too.
 SPECULATION = {

@@ -71,7 +71,8 @@ RATE(int8, Integers, 2 * BYTES, _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_m
 int vector_bits(void) { return 8 * BYTES; }
 
 // A core may read faster from several places at once, so each thread follows `streams` of them.
-double reading(int threads, int streams) {
+// It asks for the line so many bytes `ahead`, unless that is 0.
+double reading(int threads, int streams, int ahead) {
     enum { SIZE = 1 << 30, PAGE = 1 << 21, LINE = 64 / BYTES };
     static Integers *block;
     if (!block) {
@@ -89,8 +90,11 @@ double reading(int threads, int streams) {
         const Integers *own = block + omp_get_thread_num() * streams * length;
         Integers sum = {0};
         for (long at = 0; at < length; at += LINE)
-            for (int stream = 0; stream < streams; stream++)
-                for (int i = 0; i < LINE; i++) sum ^= own[stream * length + at + i];
+            for (int stream = 0; stream < streams; stream++) {
+                const Integers *line = own + stream * length + at;
+                if (ahead) __builtin_prefetch((const char *)line + ahead);
+                for (int i = 0; i < LINE; i++) sum ^= line[i];
+            }
         KEEP(sum);
     }
     return (double)threads * streams * length * BYTES / (omp_get_wtime() - start);

@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -42,7 +43,7 @@ def limits() -> dict:
         "threads": cores(),
         "vector_bits": loops.vector_bits(),
         **{f"{name}_gops": best(name) for name in ("float32", "bfloat16", "int8") if hasattr(loops, name)},
-        "memory_gb_per_second": max(best("reading", streams) for streams in (1, 2, 4, 8)),
+        "memory_gb_per_second": max(best("reading", *way) for way in product((1, 2, 4, 8), (0, 2048))),
     }
 
 

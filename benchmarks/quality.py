@@ -17,7 +17,7 @@ from benchmarks.workload import MODEL, Workload, add_data_flag, load_workload
 from engine.models.checkpoint import Checkpoint
 from engine.models.local.loading import load_model
 from engine.models.local.runner import Feed
-from engine.models.local.runtime import choose_runner
+from engine.models.local.choice import choose_runner
 
 DEMOS = {"exact": [], "exact_without_speculation": ["--no_speculate"], "int8": ["--dtype", "int8"]}
 

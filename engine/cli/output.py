@@ -42,7 +42,7 @@ def while_read() -> Iterator[None]:
 
 def setup_line(format: str | None, protocol: str, runner: str | None = None) -> str:
     parts = [f"{format} format" if format else "", "its own protocol" if protocol == "own" else "the Finish protocol"]
-    return "Model: " + ", ".join(filter(None, [*parts, runner and f"{runner} runner"]))
+    return "Model: " + ", ".join(filter(None, [*parts, runner and f"runner: {runner}"]))
 
 
 def solved_share(summary: dict[str, Any]) -> str:

@@ -68,3 +68,18 @@ class Constraint:
     def allowed(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, bitorder="little").view(bool)
+
+    def masks(self, draft: list[int]) -> dict[int, bytes]:
+        """The bits of `allowed` at each choice that a reply would meet along `draft`, by the tokens before it."""
+        matcher, count = self._matcher, 0
+        masks = {0: matcher.compute_bitmask()}
+        while count < len(draft) and masks[count][draft[count] // 8] >> draft[count] % 8 & 1:
+            # A matcher cannot roll back over a rule that has a token limit.
+            matcher = matcher if count else matcher.deep_copy()
+            matcher.consume_token(draft[count])
+            forced = matcher.compute_ff_tokens()
+            guessed, count = draft[count + 1 :][: len(forced)], count + 1 + len(forced)
+            if guessed != forced or not matcher.consume_tokens(forced) or matcher.is_stopped():
+                break
+            masks[count] = matcher.compute_bitmask()
+        return masks

@@ -33,6 +33,7 @@ class Learner:
         skip_shared_memory_backend()
         deepspeed.utils.logger.setLevel(logging.ERROR)
         deepspeed.init_distributed(dist.get_backend())
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
         if settings.tf32:
             torch.set_float32_matmul_precision("high")
         config, context = load_config(plan.checkpoint)

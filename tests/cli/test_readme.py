@@ -49,7 +49,7 @@ def serving(line, folder):
 def test_infer_answers_rightly_and_the_viewer_shows_it(checkout):
     done = subprocess.run(shell(INFER), cwd=checkout, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "2 of 2 solved" in done.stderr, done.stderr
-    assert "native format, its own protocol, fused runner" in done.stderr
+    assert "native format, its own protocol, runner: fused" in done.stderr
     for name, value in (("days", "43"), ("letters", "4")):
         record = json.loads((checkout / f"runs/first/records/{name}.json").read_text())
         assert value in record["final_answer"] and record["counts"]["model_calls"] == 2

@@ -5,65 +5,82 @@ from hypothesis import strategies as st
 from engine.models.local.cache import PrefixCache
 
 
-class ListState:
-    """Holds the tokens themselves in place of their keys and values."""
+class ListRunner:
+    """Its pages hold the tokens themselves in place of their keys and values."""
 
-    def __init__(self, capacity):
-        self.capacity, self.held = capacity, []
+    page_tokens, rewinds, shares_pages = 3, True, True
 
-    @property
-    def length(self):
-        return len(self.held)
+    def allocate(self, pages):
+        self.pool, self.copies = [[None] * 3 for _ in range(pages)], 0
 
-    def crop(self, length):
-        del self.held[length:]
+    def inherit(self, state, source, length):
+        if length % 3 and (page := state.pages[length // 3]) != source.pages[length // 3]:
+            self.pool[page] = list(self.pool[source.pages[length // 3]])
+            self.copies += 1
+        state.length = length
 
-    def extend_from(self, other, length):
-        self.held += other.held[self.length : length]
-
-
-def fill(cache, slot, prompt):
-    cache.record(slot, prompt[slot.state.length :])
-    slot.state.held = list(prompt)
+    def read(self, state):
+        return [token for page in state.pages for token in self.pool[page]][: state.length]
 
 
-requests = st.tuples(
-    st.sampled_from("abcd"), st.lists(st.integers(0, 1), max_size=12), st.integers(1, 6), st.integers(0, 3)
-)
+def ask(cache, runner, prompt, reply=()):
+    """Returns the busy slot, and how many of its tokens were cached."""
+    tokens = [*prompt, *reply]
+    if not (slot := cache.acquire(np.array(prompt, np.int32), len(tokens) + 1)):
+        return None, 0
+    cached = slot.state.length
+    assert runner.read(slot.state) == prompt[:cached]
+    cache.record(slot, tokens[cached:])
+    for position in range(cached, len(tokens)):
+        runner.pool[slot.state.pages[position // 3]][position % 3] = tokens[position]
+    slot.state.length = len(tokens)
+    return slot, cached
+
+
+tokens = st.sampled_from([0, 0, 0, 1, 256])
+requests = st.tuples(st.lists(tokens, max_size=12), st.lists(tokens, max_size=5), st.integers(0, 3), st.booleans())
 
 
 @settings(max_examples=300)
-@given(st.integers(18, 70), st.lists(requests, max_size=25))
-def test_a_slot_holds_a_true_prefix_and_the_bound_is_kept(bound, steps):
-    cache, busy = PrefixCache(ListState, bound, 18), []
-    for session, prompt, reply, keep_busy in steps:
-        slot = cache.acquire(session, np.array(prompt, np.int32), len(prompt) + reply)
+@given(st.integers(6, 20), st.lists(requests, max_size=25))
+def test_no_request_disturbs_another_and_no_page_is_lost(pages, steps):
+    cache, busy = PrefixCache(runner := ListRunner(), pages), {}
+    for prompt, reply, keep_busy, keep in steps:
+        slot, _ = ask(cache, runner, prompt, reply)
         assert slot or busy
-        if slot:
-            assert slot.state.held == prompt[: slot.state.length]
-            assert slot.state.capacity >= len(prompt) + reply
-            fill(cache, slot, prompt)
-            busy.append(slot)
-        assert cache.in_use <= cache.held <= bound
-        while len(busy) > keep_busy:
-            cache.release(busy.pop(0))
+        busy |= {slot: prompt + reply} if slot else {}
+        assert all(runner.read(slot.state) == held for slot, held in busy.items())
+        assert cache.in_use <= cache.held <= cache.bound
+        for slot in list(busy)[keep_busy:]:
+            cache.release(slot, keep=keep)
+            del busy[slot]
+    for slot in busy:
+        cache.release(slot)
+    assert sorted(cache.acquire(np.array([], np.int32), cache.bound).state.pages) == list(range(pages))
 
 
-def test_a_search_keeps_its_slot_and_others_copy_from_it():
-    cache = PrefixCache(ListState, 1000, 100)
-    first = cache.acquire("a", np.array([1, 2, 3, 4]), 10)
-    fill(cache, first, [1, 2, 3, 4])
-    other = cache.acquire("b", np.array([1, 2, 3, 9]), 10)
-    cache.release(first)
-    assert other.state.held == [1, 2, 3]
-    assert cache.acquire("a", np.array([1, 2, 7]), 10) is first
-    assert first.state.held == [1, 2]
+@given(st.lists(st.lists(tokens, max_size=12), max_size=20))
+def test_with_room_every_earlier_prefix_is_found(prompts):
+    cache, seen = PrefixCache(runner := ListRunner(), 200), {()}
+    for prompt in prompts:
+        slot, cached = ask(cache, runner, prompt)
+        prefixes = {tuple(prompt[:length]) for length in range(len(prompt) + 1)}
+        assert cached == max(map(len, prefixes & seen))
+        seen |= prefixes
+        cache.release(slot)
+
+
+def test_a_prefix_is_held_once_and_going_down_copies_nothing():
+    cache = PrefixCache(runner := ListRunner(), 100)
+    cache.release(ask(cache, runner, [1] * 30, [2])[0])
+    cache.release(ask(cache, runner, [1] * 30 + [2, 3], [4])[0])
+    assert (cache.held, runner.copies) == (33, 0)
+    cache.release(ask(cache, runner, [1] * 30 + [2, 5])[0])
+    assert (cache.held, runner.copies) == (36, 1)
 
 
 def test_the_least_recently_used_slot_goes_first():
-    cache = PrefixCache(ListState, 20, 10)
-    for session, prompt in (("a", [1]), ("b", [2]), ("a", [1]), ("c", [3])):
-        slot = cache.acquire(session, np.array(prompt), 10)
-        fill(cache, slot, prompt)
-        cache.release(slot)
-    assert [cache.longest(np.array([token]))[1] for token in (1, 2, 3)] == [1, 0, 1]
+    cache = PrefixCache(runner := ListRunner(), 2)
+    for token in (1, 2, 1, 3):
+        cache.release(ask(cache, runner, [token])[0])
+    assert [cache.longest(np.array([token], np.int32))[1] for token in (1, 2, 3)] == [1, 0, 1]

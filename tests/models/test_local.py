@@ -7,9 +7,11 @@ import peft
 import pytest
 import torch
 
-from engine.core.errors import ContextOverflow, InputError
+from engine.core.errors import ContextOverflow, InputError, Outage
 from engine.models.checkpoint import Checkpoint, fingerprint
+from engine.models.local.choice import choose_runner
 from engine.models.local.loading import load_model
+from engine.models.local.runner import Feed, State
 from engine.models.local.runtime import LocalRuntime
 from engine.models.text import TextRequest
 from tests.support.tiny import ARCHITECTURES, SMALL, plain_generate, plain_model, save_tiny, tokenizer
@@ -86,10 +88,25 @@ def test_every_kind_of_model_equals_generate(tmp_path, architecture):
     assert_equal_to_generate(walks, plain_model(path), 6)
 
 
+@pytest.mark.parametrize(("architecture", "stored"), [("granite", "BF16"), ("qwen2", "BF16"), ("llama", "F32")])
+def test_a_checkpoint_that_says_bfloat16_is_computed_in_float32_and_loses_no_bit(tmp_path, architecture, stored):
+    model = plain_model(save_tiny(tmp_path / "wide", architecture))
+    model.to(torch.bfloat16 if stored == "BF16" else torch.float32).save_pretrained(tmp_path, max_shard_size="4MB")
+    model.config.dtype = "bfloat16"
+    model.config.save_pretrained(tmp_path)
+    loaded, context = load_model(Checkpoint(path=str(tmp_path)))
+    assert (loaded.dtype == torch.bfloat16) == (stored == "BF16")
+    runner, tokens = choose_runner(loaded, context), list(range(40))
+    assert type(runner).__name__ == RUNNERS.get(architecture, "PackedRunner")
+    with torch.inference_mode():
+        expected = plain_model(tmp_path)(torch.tensor([tokens])).logits[0]
+        torch.testing.assert_close(runner.forward([Feed(State([0]), tokens, 40)]), expected, rtol=0, atol=2e-4)
+
+
 def test_a_tight_cache_and_small_chunks_change_nothing(llama, monkeypatch):
     monkeypatch.setattr("engine.models.local.fused.runner.STEP_TOKENS", 16)
-    runtime, walks = walk_together(llama, 6, {"max_length": 200}, cache_bytes=1024 * 260)
-    assert runtime.cache.bound == 260
+    runtime, walks = walk_together(llama, 6, {"max_length": 200}, cache_bytes=1568 * 260)
+    assert runtime.cache.bound == 256
     assert_equal_to_generate(walks, plain_model(llama), 6)
 
 
@@ -172,6 +189,43 @@ def test_cancelling_frees_the_cache_and_a_failed_step_spares_later_requests(llam
                     await runtime.generate(TextRequest(prompt="Go", max_tokens=2))
             assert runtime.cache.held == 0
             assert (await runtime.generate(TextRequest(prompt="Go", max_tokens=2))).usage.completion == 2
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(tmp_path, architecture):
+    path = save_tiny(tmp_path, architecture)
+
+    async def main():
+        async with running(path) as runtime:
+            forward = runtime.runner.forward
+
+            def scarce(feeds):
+                logits = forward(feeds)
+                if sum(len(feed.tokens) for feed in feeds) > 2:
+                    raise torch.OutOfMemoryError
+                return logits
+
+            runtime.runner.forward = scarce
+            walks = await asyncio.gather(*(walk(runtime, query, query, 3) for query in ("Tide?", "Depth?", "Ferry?")))
+            runtime.check_health()
+            return walks
+
+    assert_equal_to_generate(walks := asyncio.run(main()), plain_model(path), 3)
+    assert "memory ran out" in walks[0][0][1].runner
+
+
+def test_a_model_whose_steps_keep_failing_is_sick(llama):
+    async def main():
+        async with running(llama) as runtime:
+            runtime.runner.forward = lambda feeds: torch.ones(2) @ torch.ones(3)
+            for _ in range(3):
+                runtime.check_health()
+                with pytest.raises(RuntimeError):
+                    await runtime.generate(TextRequest(prompt="Go", max_tokens=2))
+            with pytest.raises(Outage, match="last 3 steps failed"):
+                runtime.check_health()
 
     asyncio.run(main())
 

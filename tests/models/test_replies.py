@@ -14,7 +14,7 @@ from engine.formats.base import THINK, FormatOptions
 from engine.formats.hermes import Hermes
 from engine.formats.toolllama import ToolLlama
 from engine.models.local import runtime
-from engine.models.local.generation import Sampler
+from engine.models.local.sampling import Sampler
 from engine.models.text import TextModel, TextRequest
 from engine.toolbench.importer import read_steps
 from tests.models.test_local import SYSTEM, running
@@ -44,9 +44,9 @@ def wanting(llama, monkeypatch):
                 super().__init__(*arguments)
                 self.script, self.start = scripts.pop(0), None
 
-            def choose(self, logits, tokens):
+            def choose(self, logits, tokens, allowed):
                 wanted = self.script.pop(0) if self.script else 2
-                return wanted if logits[wanted] > -torch.inf else super().choose(logits, tokens)
+                return wanted if allowed is None or allowed[wanted] else super().choose(logits, tokens, allowed)
 
         monkeypatch.setattr(runtime, "Sampler", Wilful)
 
@@ -168,4 +168,5 @@ def test_the_first_attempt_follows_the_generation_config_and_a_retry_differs(tmp
 def test_a_config_that_samples_is_followed(config, possible):
     request = TextRequest(prompt="", max_tokens=1, temperature=None)
     sampler = Sampler(request, transformers.GenerationConfig(do_sample=True, **config))
-    assert {sampler.choose(torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), [0]) for _ in range(200)} == possible
+    logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().numpy()
+    assert {sampler.choose(logits, [0] * place) for place in range(200)} == possible

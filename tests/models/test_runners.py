@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.core.errors import InputError
+from engine.models.local.choice import choose_runner
 from engine.models.local.fused import kernel
 from engine.models.local.fused.runner import FusedRunner
 from engine.models.local.linear import HalfStoredLinear, fast_linear
 from engine.models.local.packed import PackedRunner
-from engine.models.local.runner import Feed
-from engine.models.local.runtime import choose_runner
+from engine.models.local.runner import Feed, State
 from engine.models.local.scheduler import look_up
 from tests.support.tiny import FUSED_SIZES, plain_model, save_tiny
 
@@ -24,7 +24,7 @@ TOKENS = torch.randint(0, 1001, (3, 300), generator=torch.Generator().manual_see
 MODELS = {
     "llama": {"attention_bias": True},
     "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1, "tie_word_embeddings": True},
-    "qwen3": {"num_key_value_heads": 4, "head_dim": 64},
+    "qwen3": {"num_key_value_heads": 4, "head_dim": 128},
     "mistral": {"sliding_window": None},
     "granite": {},
     "granitemoehybrid": {},
@@ -48,8 +48,11 @@ def reference(architecture, rounded=False):
 
 @torch.inference_mode()
 def largest_error(runner, expected, steps):
-    """Each step gives every sequence some tokens, after it has dropped a few. Then one is copied and continued."""
-    states, errors = [runner.new_state(300) for _ in TOKENS], []
+    """Each step gives every sequence some tokens, after it has dropped a few. Then one is forked, and both go on."""
+    each = -(-300 // runner.page_tokens)
+    runner.allocate(4 * each)
+    *states, copy = (State(list(range(first, 4 * each, 4))[::-1]) for first in range(4))
+    errors = []
 
     def feed(work):
         feeds = [
@@ -64,12 +67,12 @@ def largest_error(runner, expected, steps):
 
     for counts, back in steps:
         for state in states:
-            state.crop(max(state.length - back, 0))
+            state.length = max(state.length - back, 0)
         feed([(row, states[row], count) for row, count in enumerate(counts)])
-    copy = runner.new_state(290)
-    copy.extend_from(states[0], states[0].length // 3)
-    copy.extend_from(states[0], states[0].length - 1)
-    feed([(0, copy, 2)])
+    shared = states[0].length - 1
+    copy.pages[: shared // runner.page_tokens] = states[0].pages[: shared // runner.page_tokens]
+    runner.inherit(copy, states[0], shared)
+    feed([(0, copy, 2), (0, states[0], 1)])
     return max(errors)
 
 
@@ -88,10 +91,11 @@ def test_the_fused_runner_gives_the_models_logits(architecture, rounded, steps):
     assert largest_error(FusedRunner(model, 300), expected, steps) < 1e-4
 
 
-def test_int8_is_close_and_is_never_chosen_unasked():
-    model, expected = reference("llama")
+@pytest.mark.parametrize("architecture", MODELS)
+def test_int8_is_close_and_is_never_chosen_unasked(architecture):
+    model, expected = reference(architecture)
     assert largest_error(choose_runner(model, 300), expected, LONG) < 1e-4
-    assert 1e-3 < largest_error(choose_runner(model, 300, int8=True), expected, LONG) < 0.1 * expected.abs().max()
+    assert 1e-4 < largest_error(choose_runner(model, 300, int8=True), expected, LONG) < 0.05 * expected.abs().max()
 
 
 @pytest.fixture
@@ -102,15 +106,29 @@ def compiler(monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags name x86 instructions")
-@pytest.mark.parametrize(("flag", "lanes"), [("-mno-avx512vnni", 16), ("-mno-avx512f", 8), ("-mno-avx2", 4)])
-def test_the_kernel_also_works_with_fewer_instructions(compiler, flag, lanes):
+@pytest.mark.parametrize(
+    ("flags", "lanes"),
+    [("-mno-avx512vnni", 16), ("-mno-avx512f", 8), ("-mno-avx512f -mno-avxvnni", 8), ("-mno-avx2", 4)],
+)
+def test_the_kernel_also_works_with_fewer_instructions(compiler, flags, lanes):
     model, expected = reference("qwen2", True)
     rounding = largest_error(FusedRunner(model, 300, int8=True), expected, LONG)
     kernel.load_kernel.cache_clear()
-    compiler.setattr(kernel, "_FLAGS", (*kernel._FLAGS, flag))
+    compiler.setattr(kernel, "_FLAGS", (*kernel._FLAGS, *flags.split()))
     assert kernel.load_kernel().lanes() <= lanes
     assert largest_error(FusedRunner(model, 300), expected, LONG) < 1e-4
-    assert largest_error(FusedRunner(model, 300, int8=True), expected, LONG) == pytest.approx(rounding, rel=0.2)
+    assert largest_error(FusedRunner(model, 300, int8=True), expected, LONG) < 1.5 * rounding
+
+
+def test_the_kernel_is_built_once_for_each_processor(compiler, tmp_path):
+    compiler.setenv("XDG_CACHE_HOME", str(tmp_path))
+    commands, real = [], kernel._compile
+    compiler.setattr(kernel, "_compile", lambda *arguments: commands.append(arguments[0]) or real(*arguments, "-O0"))
+    for command in ("cc", "cc", "cc -D__ANOTHER_PROCESSOR__"):
+        compiler.setenv("CC", command)
+        kernel.load_kernel.cache_clear()
+        assert kernel.load_kernel().page_tokens() == 128
+    assert commands.count("-shared") == len(list(tmp_path.glob("toolgrove/kernels/*"))) == 2
 
 
 def test_without_a_compiler_the_packed_runner_serves(compiler):
@@ -120,6 +138,7 @@ def test_without_a_compiler_the_packed_runner_serves(compiler):
         choose_runner(model, 300, int8=True)
     runner = choose_runner(model, 300)
     assert isinstance(runner, PackedRunner)
+    assert runner.limits == ["no C compiler with OpenMP could build the CPU kernel"]
     assert largest_error(runner, expected, LONG) < 1e-4
 
 

@@ -1,28 +1,28 @@
-"""Which sequence keeps which keys and values, within a bound. No tensor is touched here.
+"""Which sequence holds which pages of keys and values. No tensor is touched here.
 
-A search keeps one slot. Going down its tree extends the slot, and going back crops it, so neither copies.
-A prefix that another slot holds is copied once.
+Sequences with one prefix read the same pages, so a step down a tree, a backtrack and a sibling copy one page at most.
 """
 
-from collections.abc import Callable, Sequence
+import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
-from engine.models.local.runner import State
+from engine.models.local.runner import Runner, State
 
-MAX_IDLE_SLOTS = 1024
-# Room for a search's next steps, so that its slot seldom has to move.
-_HEADROOM = 1024
+MAX_IDLE_SLOTS = 4096
+_KEY = attrgetter("key")
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """`tokens` has the slot's capacity; those up to `state.length` are the ones cached."""
+    """The `tokens` up to `state.length` are the ones cached. Their bytes are an idle slot's `key`."""
 
-    session: str
     state: State
     tokens: np.ndarray
+    key: bytes = b""
 
     def shared(self, prompt: np.ndarray) -> int:
         return common_length(self.tokens[: self.state.length], prompt)
@@ -35,62 +35,69 @@ def common_length(a: np.ndarray, b: np.ndarray) -> int:
 
 
 class PrefixCache:
-    """The capacities of all slots never add up to more than `bound` tokens."""
+    """A running request holds pages for its longest reply, so none is ever stopped for want of room."""
 
-    def __init__(self, new_state: Callable[[int], State], bound: int, context: int) -> None:
-        self.bound = bound
-        self.held = 0
-        self._new_state = new_state
-        self._context = context
+    def __init__(self, runner: Runner, pages: int) -> None:
+        runner.allocate(pages)
+        self._runner = runner
+        self._page = runner.page_tokens
+        self.bound = pages * self._page
+        self._free = list(reversed(range(pages)))
+        # For each page, how many slots hold it, and how many of those are busy.
+        self._holders, self._users = np.zeros((2, pages), np.int32)
         self._busy: list[Slot] = []
-        self._idle: dict[str, Slot] = {}  # Least recently used first.
+        self._idle: dict[Slot, None] = {}  # Least recently used first.
+        self._sorted: list[Slot] = []  # The idle slots by key: a prompt shares most with one of its neighbours.
+
+    @property
+    def held(self) -> int:
+        return self.bound - len(self._free) * self._page
 
     @property
     def in_use(self) -> int:
-        return sum(len(slot.tokens) for slot in self._busy)
+        return int(np.count_nonzero(self._users)) * self._page
 
-    def longest(self, prompt: np.ndarray, first: Slot | None = None) -> tuple[Slot | None, int]:
-        """The slot that holds most of `prompt`, and how much. `first` wins a tie."""
-        best, most = first, first.shared(prompt) if first else 0
-        for slot in (*self._busy, *self._idle.values()):
+    def longest(self, prompt: np.ndarray) -> tuple[Slot | None, int]:
+        """The slot that holds most of `prompt`, and how much."""
+        place = bisect.bisect(self._sorted, prompt.tobytes(), key=_KEY)
+        best, most = None, 0
+        for slot in (*self._sorted[max(place - 1, 0) : place + 1], *self._busy) if self._runner.rewinds else ():
             could_beat = most < min(slot.state.length, len(prompt)) and slot.tokens[most] == prompt[most]
             if could_beat and (shared := slot.shared(prompt)) > most:
                 best, most = slot, shared
         return best, most
 
-    def acquire(self, session: str, prompt: np.ndarray, need: int) -> Slot | None:
+    def acquire(self, prompt: np.ndarray, need: int) -> Slot | None:
         """A slot for `need` tokens that already holds as much of `prompt` as any does. None: wait."""
-        free = self.bound - self.in_use
-        if need > free:
+        source, shared = self.longest(prompt)
+        lent = source.state.pages[: self._pages(shared)] if source and self._runner.shares_pages else []
+        pages, partial = lent[: shared // self._page], lent[shared // self._page :]
+        fresh = self._pages(need) - len(pages)
+        if (fresh + np.count_nonzero(self._users[pages] == 0)) * self._page > self.bound - self.in_use:
             return None
-        own = self._idle.get(session)
-        source, shared = self.longest(prompt, own)
-        if own and len(own.tokens) >= need:
-            slot = self._idle.pop(session)
-        else:
-            slot = self._allocate(session, need, min(need + _HEADROOM, self._context, free), source)
-        slot.session = session
-        slot.state.crop(slot.shared(prompt))
-        if source and min(shared, source.state.length) > slot.state.length:
-            slot.state.extend_from(source.state, shared)
-            slot.tokens[:shared] = prompt[:shared]
-        if session in self._idle:
-            self._drop(self._idle.pop(session))
-        self._busy.append(slot)
-        return slot
 
-    def _allocate(self, session: str, need: int, capacity: int, source: Slot | None) -> Slot:
-        """Evict until a new slot fits. The source goes last, and is itself taken over if it is big enough."""
-        for slot in sorted(self._idle.values(), key=lambda slot: slot is source):
-            if self.held + (need if slot is source else capacity) <= self.bound:
-                break
-            del self._idle[slot.session]
-            if slot is source and len(slot.tokens) >= need:
-                return slot
-            self._drop(slot)
-        capacity = min(capacity, self.bound - self.held)
-        self.held += capacity
-        return Slot(session, self._new_state(capacity), np.empty(capacity, np.int32))
+        self._holders[lent] += 1
+        if source and source in self._idle:
+            self._idle[source] = self._idle.pop(source)
+            if shared == source.state.length:
+                self._evict(source)
+        # The partly shared page is taken over once no other slot holds it.
+        while len(self._free) + len(taken := [page for page in partial if self._holders[page] == 1]) < fresh:
+            self._evict(next(iter(self._idle)))
+        pages += taken + [self._free.pop() for _ in range(fresh - len(taken))]
+        self._holders[pages[len(pages) - fresh :]] += 1
+        self._holders[partial] -= 1
+        self._users[pages] += 1
+
+        self._busy.append(slot := Slot(State(pages), np.empty(need, np.int32)))
+        if source:
+            slot.tokens[:shared] = prompt[:shared]
+            try:
+                self._runner.inherit(slot.state, source.state, shared)
+            except Exception:
+                self.release(slot, keep=False)
+                raise
+        return slot
 
     def record(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Note the tokens that are about to be fed to the slot's state."""
@@ -98,15 +105,30 @@ class PrefixCache:
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         self._busy.remove(slot)
-        if not keep:
-            self._drop(slot)
+        state = slot.state
+        self._users[state.pages] -= 1
+        slot.key = slot.tokens[: state.length].tobytes()
+        place = bisect.bisect_left(self._sorted, slot.key, key=_KEY)
+        known = place < len(self._sorted) and self._sorted[place].key.startswith(slot.key)
+        if known or not (keep and self._runner.rewinds and state.length):
+            self._let_go(state.pages)
             return
-        if slot.session in self._idle:
-            self._drop(self._idle.pop(slot.session))
-        self._idle[slot.session] = slot
+        self._let_go(state.pages[self._pages(state.length) :])
+        state.pages, slot.tokens = state.pages[: self._pages(state.length)], np.frombuffer(slot.key, np.int32)
+        self._sorted.insert(place, slot)
+        self._idle[slot] = None
+        if place and slot.key.startswith(self._sorted[place - 1].key):
+            self._evict(self._sorted[place - 1])
         if len(self._idle) > MAX_IDLE_SLOTS:
-            self._drop(self._idle.pop(next(iter(self._idle))))
+            self._evict(next(iter(self._idle)))
 
-    def _drop(self, slot: Slot) -> None:
-        self.held -= len(slot.tokens)
-        slot.state = self._new_state(0)
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self._page)
+
+    def _evict(self, slot: Slot) -> None:
+        del self._idle[slot], self._sorted[bisect.bisect_left(self._sorted, slot.key, key=_KEY)]
+        self._let_go(slot.state.pages)
+
+    def _let_go(self, pages: list[int]) -> None:
+        self._holders[pages] -= 1
+        self._free += [page for page in reversed(pages) if not self._holders[page]]

@@ -1,54 +1,16 @@
-"""One request while it is being generated: how its next token is chosen, within a grammar or not, and when it ends."""
+"""One request while it is being generated: the tokens that join it, within a grammar or not, and when it ends."""
 
-import random
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
-from engine.core.model import RETRY_TEMPERATURE, Tokens, Usage
+from engine.core.model import Tokens, Usage
 from engine.models.constraint import Constraint
+from engine.models.local.sampling import NO_TOKEN, Row, Sampler, choose_all
 from engine.models.text import Reasoning, Text, TextRequest
-
-# What `generate` takes for a config that samples and names no `top_k`.
-_TOP_K = 50
-
-
-class Sampler:
-    """The request's temperature overrules the config's. The choices depend on its seed, and not on the batch."""
-
-    def __init__(self, request: TextRequest, config: Any = None) -> None:
-        config = config or transformers.GenerationConfig()
-        own = (1.0 if config.temperature is None else config.temperature) if config.do_sample else 0.0
-        own = max(own, RETRY_TEMPERATURE) if request.retry else own
-        self._temperature = own if request.temperature is None else request.temperature
-        self._random = random.Random(request.seed)
-        penalty = config.repetition_penalty or 1
-        self._penalty = transformers.RepetitionPenaltyLogitsProcessor(float(penalty)) if penalty != 1 else None
-        self._top_k, self._cuts = 0, []
-        # A `top_k` of 1 is another way to say greedy, which a retry must not be.
-        if config.do_sample and not (config.top_k == 1 and request.retry):
-            self._top_k = _TOP_K if config.top_k is None else config.top_k
-            self._cuts += [transformers.TopPLogitsWarper(config.top_p)] if (config.top_p or 1) < 1 else []
-            self._cuts += [transformers.MinPLogitsWarper(config.min_p)] if config.min_p else []
-
-    def choose(self, logits: torch.Tensor, tokens: list[int]) -> int:
-        """`logits` are those that follow `tokens`."""
-        if self._penalty:
-            logits = self._penalty(torch.tensor([tokens], device=logits.device), logits[None].float())[0]
-        if self._temperature == 0:
-            return int(logits.numpy().argmax() if logits.is_cpu and logits.dtype == torch.float32 else logits.argmax())
-        logits, ids = logits.topk(min(self._top_k, len(logits))) if self._top_k else (logits, None)
-        scores = logits[None].double() / self._temperature
-        for cut in self._cuts:
-            scores = cut(None, scores)
-        cumulative = torch.softmax(scores[0], 0).cumsum(0)
-        index = torch.searchsorted(cumulative, cumulative[-1] * self._random.random(), right=True)
-        return int(index if ids is None else ids[index])
 
 
 class Generation:
@@ -92,13 +54,29 @@ class Generation:
         if constraint:
             self.tokens += constraint.forced(max_tokens - len(lead) - 1)
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self._chosen is not None
+
     def advance(self, logits: torch.Tensor) -> None:
-        """Choose a token from the logits that follow `tokens`, and add those that the grammar then forces."""
+        """Choose a token from the logits on a CPU that follow `tokens`."""
+        logits = logits.float()
+        allowed = self._constraint.allowed() if self._constraint else None
+        token = self._sampler.choose(logits.numpy(), self.tokens, allowed)
+        self._take(token, float(logits.log_softmax(0)[token]) if self.wants_logprobs else 0.0)
+
+    def rows(self, draft: list[int]) -> list[Row]:
+        """How to choose after `tokens`, and after each token of `draft` if it proves right."""
+        masks = self._constraint.masks(draft) if self._constraint else {}
+        return [Row(self._sampler, self.tokens, draft[:count], masks.get(count)) for count in range(len(draft) + 1)]
+
+    def _take(self, token: int, logprob: float) -> None:
+        """Add a chosen token, and those that the grammar then forces."""
+        if token == NO_TOKEN:
+            raise RuntimeError("the model's logits are not finite; in float16, try --dtype bfloat16 or float32")
         constraint = self._constraint
-        allowed = constraint and torch.from_numpy(constraint.allowed()[: len(logits)]).to(logits.device)
-        token = self._sampler.choose(logits if allowed is None else logits.where(allowed, -torch.inf), self.tokens)
         if self._chosen is not None:
-            self._chosen[len(self.tokens)] = token, float(logits.float().log_softmax(0)[token])
+            self._chosen[len(self.tokens)] = token, logprob
         if token in self._end_tokens:
             self.done = True
             return
@@ -134,15 +112,18 @@ class Generation:
     def _tail(self, count: int) -> str:
         return self._decode(self.tokens[max(self._start, len(self.tokens) - count) :])
 
-    def verify(self, logits: torch.Tensor, draft: list[int]) -> int:
+    def verify(self, rows: torch.Tensor | list[tuple[int, float]], draft: list[int]) -> int:
         """Advance for as long as the chosen tokens are those of `draft`, which was fed after `tokens`.
 
-        Tokens are chosen as they are without a draft, so the reply is the same. Returns how many of the fed
-        tokens belong to it.
+        `rows` are logits, or what was chosen from each. Tokens are chosen as they are without a draft, so the reply
+        is the same. Returns how many of the fed tokens belong to it.
         """
         start, kept = len(self.tokens), 0
         while True:
-            self.advance(logits[kept])
+            if isinstance(rows, list):
+                self._take(*rows[kept])
+            else:
+                self.advance(rows[kept])
             added = self.tokens[start:]
             while kept < min(len(added), len(draft)) and added[kept] == draft[kept]:
                 kept += 1
@@ -167,11 +148,31 @@ class Generation:
 def advance_all(
     generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor
 ) -> list[int | Exception]:
-    """Each generation has one row of `logits` more than its draft has tokens. Gives its tokens to keep, or its error."""
+    """Each generation has one row of `logits` more than its draft has tokens. Gives its tokens to keep, or its error.
+
+    A CPU chooses row by row, which spares it the rows after a wrong guess.
+    """
+    return _verify_all(generations, drafts, logits) if logits.is_cpu else advance_together(generations, drafts, logits)
+
+
+def advance_together(
+    generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor
+) -> list[int | Exception]:
+    """The GPU's way. The grammars' masks are computed while it still works on the logits."""
+    rows = [row for generation, draft in zip(generations, drafts, strict=True) for row in generation.rows(draft)]
+    chosen = choose_all(rows, logits, logprobs=any(generation.wants_logprobs for generation in generations))
+    return _verify_all(generations, drafts, chosen)
+
+
+def _verify_all(
+    generations: Sequence[Generation], drafts: Sequence[list[int]], rows: torch.Tensor | list[tuple[int, float]]
+) -> list[int | Exception]:
     results: list[int | Exception] = []
-    for generation, draft, rows in zip(generations, drafts, logits.split([1 + len(d) for d in drafts]), strict=True):
+    end = 0
+    for generation, draft in zip(generations, drafts, strict=True):
+        start, end = end, end + 1 + len(draft)
         try:
-            results.append(generation.verify(rows, draft))
+            results.append(generation.verify(rows[start:end], draft))
         except Exception as error:
             results.append(error)
     return results

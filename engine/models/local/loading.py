@@ -8,6 +8,8 @@ import transformers
 
 from engine.core.errors import InputError
 from engine.models.checkpoint import Checkpoint, on_disk, read_card
+from engine.models.local.fused.runner import is_llama_style
+from engine.models.local.widened import stored_in_bfloat16, widen
 from engine.models.tokenizer import loading
 
 
@@ -15,7 +17,12 @@ def load_model(checkpoint: Checkpoint) -> tuple[Any, int]:
     """Return the model and its context length."""
     device = choose_device(checkpoint.device)
     config, context = load_config(checkpoint)
-    model = load_weights(checkpoint.path, config, dtype=_dtype(checkpoint.dtype, device), device_map=device)
+    dtype = _dtype(checkpoint.dtype, device)
+    for_kernel = (device, dtype) == ("cpu", torch.float32) and is_llama_style(config) and not checkpoint.lora_path
+    narrow = for_kernel and stored_in_bfloat16(on_disk(checkpoint.path))
+    model = load_weights(checkpoint.path, config, dtype=torch.bfloat16 if narrow else dtype, device_map=device)
+    if narrow:
+        widen(model)
     if checkpoint.lora_path:
         import peft
 

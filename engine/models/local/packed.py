@@ -1,66 +1,36 @@
-"""Run many sequences as one row of tokens, without padding, through the model's own layers.
+"""Run many sequences as one row of tokens, through the model's own layers, over one pool of pages.
 
-Only attention is replaced, through transformers' attention interface. It writes each sequence's keys and
-values in place and attends over that sequence alone, so the cache is never concatenated or gathered.
+Only attention is replaced, through transformers' attention interface. Each layer writes its new keys and values
+to the pool once, and attends once.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
-from torch.nn.functional import scaled_dot_product_attention
 
-from engine.models.local.runner import Feed, flatten
+from engine.models.local.attention import (
+    Attention,
+    GatheredAttention,
+    Heads,
+    PagedAttention,
+    first_sentence,
+    in_groups,
+    kernel_fault,
+)
+from engine.models.local.graphs import BUCKETS, Graphs
+from engine.models.local.layout import PAGE_TOKENS, Layout, Shape, lay_out, pages_for, upload
+from engine.models.local.runner import Feed, State
 
 ATTENTION = "toolgrove_packed"
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
+# The kernel works on so many rows of queries at once, however few of them are real.
+_TILE = 64
+_MANY_HEADS_A_GROUP = 4
 
-
-class PackedState:
-    """One pair of `[1, heads, capacity, width]` tensors for each layer, allocated on first use."""
-
-    def __init__(self, capacity: int) -> None:
-        self.length = 0
-        self.capacity = capacity
-        self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def layer(self, index: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if index == len(self.layers):
-            keys, values = (t.new_empty(1, t.shape[1], self.capacity, t.shape[3]) for t in (key, value))
-            self.layers.append((keys, values))
-        return self.layers[index]
-
-    def crop(self, length: int) -> None:
-        self.length = min(self.length, length)
-
-    def extend_from(self, other: "PackedState", length: int) -> None:
-        for index, theirs in enumerate(other.layers):
-            for target, source in zip(self.layer(index, *theirs), theirs, strict=True):
-                target[:, :, self.length : length] = source[:, :, self.length : length]
-        self.length = length
-
-
-@dataclass(slots=True)
-class _Step:
-    """What the layers of one forward pass share."""
-
-    feeds: Sequence[Feed]
-    layer: int = 0
-    windowed: bool = False
-    masks: dict[tuple[int, int, int, int | None], torch.Tensor] = field(default_factory=dict)
-
-    def mask(self, like: torch.Tensor, count: int, span: int, groups: int, window: int | None) -> torch.Tensor:
-        """The causal mask of the last `count` of `span` tokens, once for each query head of a group."""
-        key = (count, span, groups, window)
-        if key not in self.masks:
-            hidden = like.new_full((count, span), -torch.inf)
-            mask = hidden.triu(span - count + 1)
-            if window:
-                mask += hidden.tril(span - count - window)
-            self.masks[key] = mask.repeat(groups, 1)
-        return self.masks[key]
+#: Takes a layer's queries, keys and values as `[tokens, heads, width]`.
+_Step = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Heads], torch.Tensor]
 
 
 def _attend(
@@ -77,65 +47,103 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or any(options.get(n) is not None for n in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("this attention has terms beyond a scaled dot product")
-    heads, shared = query.shape[1], key.shape[1]
-    step.windowed |= bool(sliding_window)
-    outputs, offset = [], 0
-    for feed in step.feeds:
-        count, start = len(feed.tokens), feed.state.length
-        end, rows = start + count, slice(offset, offset + count)
-        keys, values = feed.state.layer(step.layer, key, value)
-        keys[:, :, start:end] = key[:, :, rows]
-        values[:, :, start:end] = value[:, :, rows]
-        first = max(start - sliding_window + 1, 0) if sliding_window else 0
-        mask = step.mask(query, count, end - first, heads // shared, sliding_window) if count > 1 else None
-        # The query heads of a group go in as extra rows, so their keys are read once and never repeated.
-        grouped = query[:, :, rows].reshape(1, shared, -1, query.shape[3])
-        output = scaled_dot_product_attention(
-            grouped, keys[:, :, first:end], values[:, :, first:end], mask, scale=scaling
-        )
-        outputs.append(output.reshape(1, heads, count, -1).transpose(1, 2))
-        offset += count
-    step.layer += 1
-    return torch.cat(outputs, dim=1), None
+    heads = Heads(query.shape[1], key.shape[1], key.shape[3], value.shape[3], value.dtype, scaling, sliding_window)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return step(query, key, value, heads)[None], None
 
 
 transformers.AttentionInterface.register(ATTENTION, _attend)
 
 
 class PackedRunner:
-    """Raises, on construction, for a model whose attention cannot be replaced."""
+    """Raises, on construction, for a model whose attention cannot be replaced.
 
-    rewinds = True
+    `as_gpu` takes the GPU's path on a CPU too, to check it. `allocate` makes a graph for each of `buckets`.
+    """
 
-    def __init__(self, model: Any, context: int) -> None:
-        self._model = model
-        self.step_tokens = GPU_STEP_TOKENS if model.device.type == "cuda" else CPU_STEP_TOKENS
+    page_tokens = PAGE_TOKENS
+    rewinds = shares_pages = True
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, context: int, *, as_gpu: bool = False) -> None:
+        self._model, self._context, self._device = model, context, model.device
+        self._gpu = as_gpu or model.device.type == "cuda"
+        self.step_tokens = GPU_STEP_TOKENS if self._gpu else CPU_STEP_TOKENS
+        self._layers: list[Heads] = []
+        self._pool: list[torch.Tensor] = []
+        self._spare = 0
+        self._graphs: Graphs | None = None
+
+        def note(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, heads: Heads) -> torch.Tensor:
+            self._layers.append(heads)
+            return value.new_zeros(1, heads.queries, heads.value_width)
+
         model.set_attn_implementation(ATTENTION)
-        state = PackedState(1)
-        step = _Step([Feed(state, [0], 1)])
-        self._run(step)
+        zero = torch.zeros(1, dtype=torch.long, device=self._device)
+        self._sample_logits = self._through_model(zero, zero, zero, note)
         window = getattr(model.config.get_text_config(), "sliding_window", None)
         kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding_attention"]
-        if not state.layers or (window and window < context and "sliding_attention" in kinds and not step.windowed):
+        windowed = any(heads.window for heads in self._layers)
+        if not self._layers or (window and window < context and "sliding_attention" in kinds and not windowed):
             raise NotImplementedError("the model does not pass its attention through the attention interface")
-        self.bytes_per_token = sum(tensor.nbytes for layer in state.layers for tensor in layer)
+        self.bytes_per_token = sum(h.slot[0] * h.slot[1] * h.dtype.itemsize for h in self._layers)
 
-    def new_state(self, capacity: int) -> PackedState:
-        return PackedState(capacity)
+        fault = kernel_fault(self._layers, self._device) if self._gpu else None
+        self._paged = self._gpu and not fault
+        self.buckets: Sequence[int] = BUCKETS if self._paged else ()
+        self.limits = [f"attention copies the cache in each layer, and has no CUDA graphs ({fault})"] if fault else []
 
+    @torch.inference_mode()
+    def allocate(self, pages: int) -> None:
+        """One more page takes what padding writes. A CPU commits a page's memory only when it is first used."""
+        self._graphs, self._pool, self._spare = None, [], pages
+        new = torch.zeros if self._device.type == "cuda" else torch.empty
+        slots = (pages + 1) * PAGE_TOKENS
+        self._pool = [new(slots, *heads.slot, dtype=heads.dtype, device=self._device) for heads in self._layers]
+        if not self.buckets:
+            return
+        # The heads of a group share a tile only if every sequence has one query, so each token then goes alone.
+        grouped = all(h.queries >= _MANY_HEADS_A_GROUP * h.shared and not h.window for h in self._layers)
+        max_k = pages_for(self._context) * PAGE_TOKENS
+        shapes = [Shape(size, size, size, 1 if grouped else min(size, _TILE), max_k) for size in self.buckets]
+        try:
+            self._graphs = Graphs(self._run, shapes, self._spare, self._sample_logits)
+        except RuntimeError as error:
+            self.buckets = ()
+            self.limits.append(f"decoding has no CUDA graphs, as its step cannot be captured ({first_sentence(error)})")
+
+    @torch.inference_mode()
+    def inherit(self, state: State, source: State, length: int) -> None:
+        page, count = divmod(length, PAGE_TOKENS)
+        if count and state.pages[page] != source.pages[page]:
+            ours, theirs = state.pages[page] * PAGE_TOKENS, source.pages[page] * PAGE_TOKENS
+            for layer in self._pool:
+                layer[ours : ours + count] = layer[theirs : theirs + count]
+        state.length = length
+
+    @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        return self._run(_Step(feeds))
-
-    def _run(self, step: _Step) -> torch.Tensor:
-        tokens, positions, wanted = flatten(step.feeds)
-        device = self._model.device
-        logits = self._model(
-            input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(wanted or [0], device=device),
-            use_cache=False,
-            step=step,
-        ).logits
-        for feed in step.feeds:
+        shape = Shape.of(feeds)
+        logits = self._graphs.run(feeds, shape) if self._graphs else None
+        if logits is None:
+            groups = None if self._paged else in_groups(feeds, together=self._gpu)
+            logits = self._run(upload(lay_out(feeds, shape, self._spare), self._device), shape, groups)
+        for feed in feeds:
             feed.state.length += len(feed.tokens)
-        return logits[0, : len(wanted)]
+        return logits[: sum(feed.logits for feed in feeds)]
+
+    def _run(self, numbers: torch.Tensor, shape: Shape, groups: list[Shape] | None = None) -> torch.Tensor:
+        layout, layers = Layout(numbers, shape), iter(self._pool)
+        attention: Attention = PagedAttention(layout) if self._paged else GatheredAttention(layout, groups or [shape])
+
+        def step(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, heads: Heads) -> torch.Tensor:
+            pool = next(layers).index_copy_(0, layout.slots, torch.cat([key, value], 2))
+            return attention(query, pool, heads)
+
+        return self._through_model(layout.tokens, layout.positions, layout.wanted, step)
+
+    def _through_model(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor, step: _Step
+    ) -> torch.Tensor:
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "logits_to_keep": wanted}
+        return self._model(**inputs, use_cache=False, step=step).logits[0]

@@ -1,8 +1,9 @@
-"""The local backend chooses a runner, takes requests from any event loop, and steps the model on one thread."""
+"""The local backend takes requests from any event loop, and steps the model on one thread."""
 
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -13,63 +14,21 @@ import torch
 from engine.core.errors import ContextOverflow, InputError, Outage
 from engine.models.constraint import Grammars
 from engine.models.local.cache import PrefixCache
+from engine.models.local.choice import choose_runner
 from engine.models.local.fused.kernel import load_kernel
-from engine.models.local.fused.runner import FusedRunner
 from engine.models.local.generation import Generation, Sampler
-from engine.models.local.linear import speed_up_linears
 from engine.models.local.loading import default_cache_bytes
-from engine.models.local.packed import PackedRunner
-from engine.models.local.runner import Feed, Runner, StockRunner
 from engine.models.local.scheduler import Scheduler
 from engine.models.text import Text, TextRequest
 from engine.models.tokenizer import Tokenizer
-from engine.models.transformers_internals import attention_of
 
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
 _MAX_CHARACTERS_PER_TOKEN = 64
-
-
-@torch.inference_mode()
-def choose_runner(model: Any, context: int, *, int8: bool = False) -> Runner:
-    """Models differ in too many ways for a list of names, so a runner is tried against the model itself."""
-    config = model.config.get_text_config()
-    # LongRoPE picks its frequencies by the length of the whole input, which changes every cached key.
-    length_dependent = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
-    plain = not length_dependent and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
-    if int8:
-        try:
-            if not plain:
-                raise NotImplementedError("the CPU kernel does not support this model's attention")
-            return FusedRunner(model, context, int8=True)
-        except NotImplementedError as error:
-            raise InputError(f"--dtype int8: {error}") from None
-    if plain:
-        tokens = [(7 * index + 3) % config.vocab_size for index in range(12)]
-        expected = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
-        if runner := _tried(lambda: FusedRunner(model, context), tokens, expected):
-            return runner
-    speed_up_linears(model)
-    if plain:
-        original = attention_of(model)
-        if runner := _tried(lambda: PackedRunner(model, context), tokens, expected):
-            return runner
-        model.set_attn_implementation(original)
-    return StockRunner(model, context, reuse=not length_dependent)
-
-
-def _tried(build: Callable[[], Runner], tokens: list[int], expected: torch.Tensor) -> Runner | None:
-    """Run two sequences side by side, one of them continued from its cache."""
-    try:
-        runner = build()
-        first, second = runner.new_state(len(tokens)), runner.new_state(len(tokens))
-        runner.forward([Feed(second, tokens[:5], 0)])
-        logits = runner.forward([Feed(first, tokens[:3], 1), Feed(second, tokens[5:], 2)])
-    except (NotImplementedError, TypeError, ValueError, RuntimeError):
-        return None
-    wanted = expected[[2, -2, -1]].float()
-    tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
-    return runner if logits.shape == wanted.shape and (logits - wanted).norm() <= tolerance * wanted.norm() else None
+#: What one search is taken to hold in the cache. Those of ToolBench's sample trees hold about 3,000.
+_SEARCH_TOKENS = 4096
+#: A recurrent model's tokens take no memory, and would have no end of pages.
+_MAX_CACHE_TOKENS = 1 << 23
+_SICK_FAILURES, _SICK_SECONDS = 3, 900
 
 
 def gpus() -> list[tuple[str, int]]:
@@ -107,6 +66,7 @@ class LocalRuntime:
         self._tokenizer = tokenizer
         self._grammars: Grammars | None = None
         self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        self._stepping_since: float | None = None
         ready: Future[None] = Future()
 
         def run() -> None:
@@ -114,11 +74,12 @@ class LocalRuntime:
                 if threads:
                     torch.set_num_threads(threads)
                 self._start(*load(), cache_bytes, int8)
+                self._scheduler = Scheduler(self.runner, self.cache, max_batch, speculate=speculate)
             except BaseException as error:
                 ready.set_exception(error)
                 return
             ready.set_result(None)
-            self._serve(Scheduler(self.runner, self.cache, max_batch, speculate=speculate))
+            self._serve(self._scheduler)
 
         self._thread = threading.Thread(target=run, name="toolgrove-model", daemon=True)
         self._thread.start()
@@ -126,14 +87,20 @@ class LocalRuntime:
 
     def _start(self, model: Any, context: int, cache_bytes: int | None, int8: bool) -> None:
         self.runner = choose_runner(model, context, int8=int8)
-        bound = (cache_bytes or default_cache_bytes(model.device)) // self.runner.bytes_per_token
-        if bound < context:
-            need = context * self.runner.bytes_per_token / 2**30
+        page = self.runner.page_tokens
+        size = cache_bytes or default_cache_bytes(model.device)
+        pages = min(size // self.runner.bytes_per_token, _MAX_CACHE_TOKENS) // page
+        if (bound := pages * page) < context:
+            need = (context + -context % page) * self.runner.bytes_per_token / 2**30
             raise InputError(
                 f"the cache holds {bound} tokens, less than one context of {context}; "
                 f"raise --cache_gb above {need:.3g}, or lower --max_sequence_length"
             )
-        self.cache = PrefixCache(self.runner.new_state, bound, context)
+        try:
+            self.cache = PrefixCache(self.runner, pages)
+        except (OSError, torch.OutOfMemoryError):
+            raise InputError(f"there is no room for a cache of {size / 2**30:.3g} GiB; lower --cache_gb") from None
+        self.capacity = bound // min(context, _SEARCH_TOKENS)
         self._context = context
         self._vocabulary = model.config.get_text_config().vocab_size
         self._decoding = model.generation_config
@@ -147,8 +114,23 @@ class LocalRuntime:
             raise Outage("the model has been closed")
         generation = self._prepare(request)
         self._inbox.put(generation)
-        runner = type(self.runner).__name__.removesuffix("Runner").lower()
-        return replace(await asyncio.wrap_future(generation.future), runner=runner)
+        return replace(await asyncio.wrap_future(generation.future), runner=self._describe())
+
+    def _describe(self) -> str:
+        """The runner's name, with whatever slows it."""
+        limits = self.runner.limits + ["memory ran out, so steps are smaller"] * self._scheduler.shrunk
+        name = type(self.runner).__name__.removesuffix("Runner").lower()
+        return f"{name} ({'; '.join(limits)})" if limits else name
+
+    def check_health(self) -> None:
+        """After some faults of a GPU, every later step of the process fails or hangs."""
+        since = self._stepping_since
+        if not self._thread.is_alive():
+            raise Outage("the model's thread has ended")
+        if self._scheduler.failures >= _SICK_FAILURES:
+            raise Outage(f"the model's last {_SICK_FAILURES} steps failed")
+        if since is not None and time.monotonic() - since > _SICK_SECONDS:
+            raise Outage(f"one step of the model has taken over {_SICK_SECONDS} s")
 
     def _prepare(self, request: TextRequest) -> Generation:
         if len(request.prompt) > self._context * _MAX_CHARACTERS_PER_TOKEN:
@@ -193,7 +175,9 @@ class LocalRuntime:
                 if generation is None:
                     return
                 scheduler.waiting.append(generation)
+            self._stepping_since = time.monotonic()
             scheduler.step()
+            self._stepping_since = None
 
     async def aclose(self) -> None:
         self._inbox.put(None)

@@ -5,9 +5,10 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
 import numpy as np
+import torch
 
 from engine.models.local.cache import PrefixCache, Slot, common_length
-from engine.models.local.generation import Generation
+from engine.models.local.generation import Generation, advance_all
 from engine.models.local.runner import Feed, Runner
 
 # A request waits a step for a prefix that another is computing, if it saves more tokens than this.
@@ -18,8 +19,12 @@ _MAX_MATCH = 12
 
 
 class Scheduler:
+    """`failures` counts the steps that have failed since one last worked."""
+
     def __init__(self, runner: Runner, cache: PrefixCache, max_batch: int, *, speculate: bool) -> None:
         self.waiting: deque[Generation] = deque()
+        self._room = runner.step_tokens
+        self.failures = 0
         self._running: dict[Generation, Slot] = {}
         self._runner = runner
         self._cache = cache
@@ -30,39 +35,50 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self._running)
 
+    @property
+    def shrunk(self) -> bool:
+        return self._room < self._runner.step_tokens
+
     def step(self) -> None:
-        """A failure of the forward pass fails the requests in it, and the scheduler carries on."""
+        """A step that runs out of memory halves the later ones. Any other failure fails the requests in it."""
         for generation in [g for g in self._running if g.future.cancelled()]:
             self._cache.release(self._running.pop(generation), keep=False)
-        try:
-            self._admit()
-            batch = self._plan()
-            if not batch:
-                return
-            logits = self._runner.forward(list(batch.values()))
-        except Exception as error:
-            for generation in list(self._running):
-                self._fail(generation, error)
+        self._admit()
+        if not (batch := self._plan()):
             return
-        for (generation, feed), rows in zip(
-            batch.items(), logits.split([f.logits for f in batch.values()]), strict=True
-        ):
-            if feed.logits:
-                try:
-                    kept = generation.verify(rows, feed.tokens[len(feed.tokens) - feed.logits + 1 :])
-                    if kept < feed.state.length:
-                        feed.state.crop(kept)
-                    if generation.done:
-                        self._finish(generation)
-                except Exception as error:
-                    self._fail(generation, error)
+        lengths = [feed.state.length for feed in batch.values()]
+        try:
+            self._run(batch)
+            self.failures = 0
+        except Exception as error:
+            tokens = sum(len(feed.tokens) for feed in batch.values())
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) and tokens > 1:
+                self._room = tokens // 2
+                for feed, length in zip(batch.values(), lengths, strict=True):
+                    feed.state.length = min(feed.state.length, length)
+                return
+            self.failures += 1
+            for generation in batch:
+                self._fail(generation, error)
+
+    def _run(self, batch: dict[Generation, Feed]) -> None:
+        logits = self._runner.forward(list(batch.values()))
+        if not (drafts := {g: f.tokens[len(f.tokens) - f.logits + 1 :] for g, f in batch.items() if f.logits}):
+            return
+        for generation, kept in zip(drafts, advance_all(list(drafts), list(drafts.values()), logits), strict=True):
+            if isinstance(kept, Exception):
+                self._fail(generation, kept)
+                continue
+            batch[generation].state.length = kept
+            if generation.done:
+                self._finish(generation)
 
     def _pending(self, generation: Generation) -> int:
         return len(generation.tokens) - self._running[generation].state.length
 
     def _admit(self) -> None:
         """Admit no more than this step can start on, so that later requests find more in the cache."""
-        room = self._runner.step_tokens - sum(map(self._pending, self._running))
+        room = self._room - sum(map(self._pending, self._running))
         deferred = []
         try:
             while self.waiting and room > 0 and len(self._running) < self._max_batch:
@@ -73,7 +89,7 @@ class Scheduler:
                     deferred.append(generation)
                     continue
                 try:
-                    slot = self._cache.acquire(generation.session, generation.reusable, generation.limit)
+                    slot = self._cache.acquire(generation.reusable, generation.limit)
                 except Exception as error:
                     self._fail(generation, error)
                     continue
@@ -89,15 +105,18 @@ class Scheduler:
     def _prefix_is_coming(self, generation: Generation) -> bool:
         prefilling = [g for g, slot in self._running.items() if slot.state.length < len(g.reusable)]
         coming = max((common_length(g.reusable, generation.reusable) for g in prefilling), default=0)
-        return coming > _WORTH_WAITING and coming > self._cache.longest(generation.reusable)[1] + _WORTH_WAITING
+        worth = self._runner.rewinds and coming > _WORTH_WAITING
+        return worth and coming > self._cache.longest(generation.reusable)[1] + _WORTH_WAITING
 
     def _plan(self) -> dict[Generation, Feed]:
         """Oldest first, which puts decoding before prefill: only the newest request can be mid-prompt."""
         batch = {}
-        room = self._runner.step_tokens
+        room = self._room
         for generation, slot in self._running.items():
+            if not room:
+                break
             pending = self._pending(generation)
-            count = min(pending, max(room, 1))
+            count = min(pending, room)
             tokens = generation.tokens[slot.state.length : slot.state.length + count]
             self._cache.record(slot, tokens)
             draft = self._draft(generation, slot, room - count) if count == pending else []
@@ -116,7 +135,11 @@ class Scheduler:
         return draft
 
     def _finish(self, generation: Generation) -> None:
-        result = generation.result()
+        try:
+            result = generation.result()
+        except Exception as error:
+            self._fail(generation, error)
+            return
         self._cache.release(self._running.pop(generation))
         with suppress(InvalidStateError):
             generation.future.set_result(result)

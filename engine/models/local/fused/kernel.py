@@ -1,27 +1,27 @@
-"""Build `decoder.c` for this machine's processor, and lay out its structs and its tensors.
+"""Build `decoder.c` for this machine's processor, and lay out its structs and its memory.
 
 A step reads hundreds of megabytes once each, so small pages would miss the TLB.
 """
 
 import ctypes
 import functools
-import math
+import hashlib
 import mmap
 import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import POINTER, c_double, c_long, c_void_p
 from pathlib import Path
 
-import torch
-from torch.nn.functional import pad
+import numpy as np
 
-_SOURCE = Path(__file__).with_name("decoder.c")
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fwrapv", "-fopenmp", "-shared", "-fPIC")
-_BUILD_SECONDS = 120
+from engine.models.checkpoint import cache_folder
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ("-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-fwrapv", "-fopenmp", "-fPIC")
+_BUILD_SECONDS = 300
 _BLOCK_BYTES = 64 << 20
 _CACHE_LINE = 64
 
@@ -31,7 +31,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "panels scale bias"), *_fields(c_long, "format inputs outputs"), ("gain", c_double))
+    _fields_ = (*_fields(c_void_p, "panels units bias"), *_fields(c_long, "format inputs outputs"), ("gain", c_double))
 
 
 class Layer(ctypes.Structure):
@@ -44,85 +44,94 @@ class Layer(ctypes.Structure):
 class Model(ctypes.Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        ("norm", c_void_p),
+        *_fields(c_void_p, "norm frequencies pool"),
         ("head", Matrix),
-        *_fields(c_long, "depth width heads shared_heads head_size cache_format"),
-        *_fields(c_double, "epsilon attention_scale"),
+        *_fields(c_long, "depth width heads shared_heads head_size cache_format hidden_stride wide_stride"),
+        *_fields(c_double, "epsilon attention_scale rotation_gain"),
     )
 
 
-class DecoderStep(ctypes.Structure):
+class Step(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "spans wanted cos sin hidden normed wide partial levels units logits"),
-        *_fields(c_long, "span_count rows wanted_count threads"),
+        *_fields(c_void_p, "spans last_spans pages wanted hidden logits turns wide partial inputs units excess"),
+        *_fields(c_long, "span_count last_span_count rows wanted_count threads"),
+        ("taken", c_void_p),
     )
+
+
+_SIGNATURES = {
+    "weight_format": (c_long, c_long, c_long),
+    "matrix_bytes": (c_long, POINTER(Matrix)),
+    "sheet_bytes": (c_long, POINTER(Model)),
+    "cache_format": (c_long, c_long),
+    "pack": (None, POINTER(Matrix), c_void_p, c_long, c_long, c_long),
+    "forward": (None, POINTER(Model), POINTER(Step)),
+}
 
 
 @functools.cache
 def load_kernel() -> ctypes.CDLL:
     """Raises NotImplementedError where there is no C compiler with OpenMP.
 
-    It is built at every start, in about a second: a stored build could reach a node with another processor.
+    A build is kept under a digest of the source and of the compiler's macros, which name its version and the
+    processor's instructions. Nodes of different kinds can therefore share one home folder.
     """
+    try:
+        digest = hashlib.sha256(ascii(_FLAGS).encode() + _compile("-dM", "-E", "-x", "c", os.devnull))
+        for source in sorted(_FOLDER.glob("*.[ch]")):
+            digest.update(source.read_bytes())
+        kernel = _built(cache_folder("kernels") / f"{digest.hexdigest()[:24]}.so")
+    except (OSError, subprocess.SubprocessError) as error:
+        raise NotImplementedError("no C compiler with OpenMP could build the CPU kernel") from error
+    for name, (result, *arguments) in _SIGNATURES.items():
+        getattr(kernel, name).restype, getattr(kernel, name).argtypes = result, arguments
+    return kernel
+
+
+def _built(kept: Path) -> ctypes.CDLL:
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(prefix="toolgrove-") as folder:
-        library = os.path.join(folder, "decoder.so")
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, str(_SOURCE), "-o", library, "-lm"]
-        try:
-            subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
-            return ctypes.CDLL(library)
-        except (OSError, subprocess.SubprocessError) as error:
-            raise NotImplementedError("no C compiler with OpenMP could build the CPU kernel") from error
+        _compile("-shared", str(_FOLDER / "decoder.c"), "-o", str(library := Path(folder, kept.name)), "-lm")
+        # A home that cannot be written to only costs the next start another build.
+        with suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            (partial := kept.with_suffix(f".{library.parent.name}")).write_bytes(library.read_bytes())
+            partial.replace(kept)
+        return ctypes.CDLL(str(library))
 
 
-def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    size = math.prod(shape) * dtype.itemsize
-    if not size:
-        return torch.empty(shape, dtype=dtype)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+def _compile(*arguments: str) -> bytes:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS).stdout
+
+
+def huge_zeros(size: int) -> np.ndarray:
+    """So many bytes, which take no memory until they are used."""
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     # Only Linux takes the advice, and only if it was built to.
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(*shape)
+    return np.frombuffer(pages, np.uint8, size)
 
 
 class Arena:
-    """Keeps copies of tensors side by side, for as long as it lives."""
+    """Keeps blocks of memory side by side, for as long as it lives."""
 
     def __init__(self) -> None:
-        self._blocks: list[torch.Tensor] = []
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._blocks: list[np.ndarray] = []
+        self._free = np.empty(0, np.uint8)
 
-    def hold(self, tensor: torch.Tensor | None) -> int | None:
-        """The address of a contiguous copy."""
-        if tensor is None:
-            return None
-        size = tensor.nbytes
+    def take(self, size: int) -> np.ndarray:
         if size > len(self._free):
-            self._free = huge_empty([max(size, _BLOCK_BYTES)], torch.uint8)
+            self._free = huge_zeros(max(size, _BLOCK_BYTES))
             self._blocks.append(self._free)
-        copy = self._free[:size].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        self._free = self._free[size + -size % _CACHE_LINE :]
-        return copy.data_ptr()
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken
 
-
-def pack(weight: torch.Tensor, lanes: int, *, int8: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return the panels, and for int8 the scale of each output. Outputs are padded to whole panels.
-
-    Without `int8` no weight changes: they are stored in 16 bits only if every one fits. In the narrow
-    formats, the values that one lane needs lie side by side in one 32-bit word.
-    """
-    weight = pad(weight, (0, 0, 0, -len(weight) % (2 * lanes)))
-    inputs = weight.shape[1]
-    if int8:
-        scale = weight.abs().amax(1).clamp_min(1e-20) / 127
-        levels = (weight / scale[:, None]).round().to(torch.int8)
-        return levels.view(-1, 2, lanes, inputs // 2, 2).permute(0, 3, 2, 4, 1), scale
-    narrow = weight.bfloat16()
-    if torch.equal(narrow.float(), weight):
-        return narrow.view(-1, 2, lanes, inputs).permute(0, 3, 2, 1), None
-    return weight.view(-1, 2 * lanes, inputs).transpose(1, 2), None
-
-
-def interleave(gate: torch.Tensor, up: torch.Tensor, lanes: int) -> torch.Tensor:
-    """Make each panel half gate and half value, so that the activation needs no pass of its own."""
-    return torch.stack([gate.unflatten(0, (-1, lanes)), up.unflatten(0, (-1, lanes))], 1).flatten(0, 2)
+    def hold(self, values: np.ndarray | None) -> int | None:
+        """The address of a copy in float32."""
+        if values is None:
+            return None
+        (copy := self.take(4 * len(values)).view(np.float32))[:] = values
+        return copy.ctypes.data

@@ -1,6 +1,6 @@
 """Run a Llama-style model on a CPU with one call into `decoder.c` for each step."""
 
-import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,103 +8,117 @@ import numpy as np
 import torch
 
 from engine.models.local.fused import kernel
-from engine.models.local.fused.kernel import Arena, huge_empty, interleave, pack
-from engine.models.local.runner import Feed, flatten
+from engine.models.local.fused.kernel import Arena, huge_zeros
+from engine.models.local.runner import Feed, State
+from engine.models.local.widened import ROWS, is_widened
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
-STEP_TOKENS = 288
-_MAX_HEAD = 256
+STEP_TOKENS = 192
+_LINE_FLOATS = 16
 
 
-class FusedState:
-    """Keys are stored in panels of tokens, so they are copied in whole panels."""
-
-    def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, panel: int, capacity: int) -> None:
-        depth, heads, size = shape
-        self.length = 0
-        self.capacity = capacity + -capacity % panel
-        self.cache = huge_empty((depth, 2, heads, self.capacity, size), dtype)
-        self._panel = panel
-
-    def crop(self, length: int) -> None:
-        self.length = min(self.length, length)
-
-    def extend_from(self, other: "FusedState", length: int) -> None:
-        tokens = slice(self.length - self.length % self._panel, length + -length % self._panel)
-        self.cache[:, :, :, tokens] = other.cache[:, :, :, tokens]
-        self.length = length
+def is_llama_style(config: Any) -> bool:
+    plain = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    return config.model_type in MODEL_TYPES and plain and not getattr(config, "num_local_experts", 0)
 
 
 class FusedRunner:
     """Raises NotImplementedError for a model of another layout. It keeps no reference to the model's layers.
 
-    With `int8`, weights are rounded to 8 bits, and their inputs and the cache to 16.
+    With `int8`, the weights and the cache are rounded to 8 bits, and what they multiply to 8 or 16.
     """
 
-    rewinds = True
+    rewinds = shares_pages = True
 
     def __init__(self, model: Any, context: int, *, int8: bool = False) -> None:
         config = model.config
-        if config.model_type not in MODEL_TYPES or (model.device.type, model.dtype) != ("cpu", torch.float32):
-            raise NotImplementedError(f"the CPU kernel runs only models of type {', '.join(MODEL_TYPES)}")
+        if not is_llama_style(config) or model.model.rotary_emb is None:
+            raise NotImplementedError(f"the CPU kernel runs only dense models of type {', '.join(MODEL_TYPES)}")
+        if model.device.type != "cpu" or not (model.dtype == torch.float32 or is_widened(model)):
+            raise NotImplementedError("the CPU kernel runs only on a CPU, in float32 or int8")
         body = model.model
-        if getattr(config, "num_local_experts", 0) or body.rotary_emb is None:
-            raise NotImplementedError("the CPU kernel runs no model with experts, or without RoPE")
         self._kernel = kernel.load_kernel()
         self._lanes = self._kernel.lanes()
         self._int8 = int8
         inner = getattr(config, "shared_intermediate_size", config.intermediate_size)
         size, heads, shared = body.layers[0].self_attn.head_dim, config.num_attention_heads, config.num_key_value_heads
-        self._span_tokens = self._kernel.block_rows() // (heads // shared)
+        self._span_tokens = self._kernel.max_queries() // (heads // shared)
         if (
             config.hidden_act != "silu"
             or getattr(config, "mlp_bias", False)
             or (getattr(config, "sliding_window", None) or context) < context
             or any(n % (2 * self._lanes) for n in (size, config.hidden_size, inner))
-            or size > _MAX_HEAD
+            or size > self._kernel.max_head()
+            or size != 2 * len(body.rotary_emb.inv_freq)
             or not self._span_tokens
         ):
             raise NotImplementedError("the CPU kernel does not support this model's sizes, window or activation")
 
-        self._hold = Arena().hold
-        self._embed, self._rotary = body.embed_tokens, body.rotary_emb
+        self._arena = Arena()
+        table = body.embed_tokens.weight.detach()
+        room = torch.from_numpy(self._arena.take(table.nbytes))
+        self._embeddings = room.view(table.dtype).view(table.shape).copy_(table)
         self._embedding_gain = getattr(config, "embedding_multiplier", 1)
         self._residual_gain = getattr(config, "residual_multiplier", 1)
         self._vocabulary = len(model.lm_head.weight)
-        self._shape = (len(body.layers), shared, size)
-        self._dtype = torch.bfloat16 if int8 else torch.float32
         self._model = kernel.Model(
             layers=(kernel.Layer * len(body.layers))(*map(self._layer, body.layers)),
             norm=self._hold(body.norm.weight),
+            frequencies=self._hold(body.rotary_emb.inv_freq),
             head=self._matrix(model.lm_head.weight, gain=1 / getattr(config, "logits_scaling", 1)),
             depth=len(body.layers),
             width=config.hidden_size,
             heads=heads,
             shared_heads=shared,
             head_size=size,
-            cache_format=self._dtype.itemsize,
+            cache_format=self._kernel.cache_format(int8),
+            hidden_stride=config.hidden_size + _LINE_FLOATS,
+            wide_stride=max(inner, (heads + 2 * shared) * size) + _LINE_FLOATS,
             epsilon=config.rms_norm_eps,
             attention_scale=body.layers[0].self_attn.scaling,
+            rotation_gain=body.rotary_emb.attention_scaling,
         )
-        narrow = max(config.hidden_size, heads * size)
-        wide = max(inner, (heads + 2 * shared) * size, narrow)
-        # For each row of a step: `normed`, `wide`, `partial`, `levels` and `units` in the kernel's DecoderStep.
-        self._scratch_widths = (narrow, wide, self._kernel.max_parts() * heads * (size + 2), wide // 2, 1)
-        self._scratch = [torch.empty(0, width) for width in self._scratch_widths]
-        self.bytes_per_token = 2 * len(body.layers) * shared * size * self._dtype.itemsize
+        groups = math.ceil(max(config.hidden_size, heads * size, inner) / self._kernel.group())
+        # The floats that each row of a step needs in these fields of `kernel.Step`.
+        self._widths = {
+            "hidden": self._model.hidden_stride,
+            "turns": size,
+            "wide": self._model.wide_stride,
+            "partial": self._kernel.max_parts() * heads * (size + 2),
+            "inputs": groups * self._kernel.group(),
+            "units": groups,
+            "excess": 1,
+        }
+        self._step = kernel.Step()
+        self._buffers: dict[str, np.ndarray] = {}
+        self._page_bytes = len(body.layers) * shared * self._kernel.sheet_bytes(self._model)
+        self.page_tokens = self._kernel.page_tokens()
+        self.bytes_per_token = self._page_bytes // self.page_tokens
         self.step_tokens = STEP_TOKENS
+        self.limits: list[str] = []
+
+    def _hold(self, tensor: torch.Tensor | None) -> int | None:
+        return self._arena.hold(None if tensor is None else tensor.detach().float().numpy())
 
     def _matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gain: float = 1) -> kernel.Matrix:
-        panels, scale = pack(weight, self._lanes, int8=self._int8)
-        inputs = weight.shape[1]
-        addresses = map(self._hold, (panels, scale, bias))
-        return kernel.Matrix(*addresses, panels.itemsize, inputs, panels.numel() // inputs, gain)
+        (count, inputs), parts = weight.shape, weight.detach().split(ROWS)
+        outputs = count + -count % (2 * self._lanes)
+        narrow = weight.dtype == torch.bfloat16 or all(torch.equal(part.bfloat16().float(), part) for part in parts)
+        format = self._kernel.weight_format(self._int8, narrow)
+        matrix = kernel.Matrix(None, self._hold(torch.zeros(outputs)), self._hold(bias), format, inputs, outputs, gain)
+        matrix.panels = self._arena.take(self._kernel.matrix_bytes(matrix)).ctypes.data
+        for index, part in enumerate(parts):
+            part = part.float().contiguous()
+            self._kernel.pack(matrix, part.data_ptr(), index * ROWS, len(part), torch.get_num_threads())
+        return matrix
 
     def _layer(self, layer: Any) -> kernel.Layer:
         attention, (gate, up, down) = layer.self_attn, _mlp_weights(layer)
         projections = attention.q_proj, attention.k_proj, attention.v_proj
         bias = None if attention.q_proj.bias is None else torch.cat([p.bias for p in projections])
         normed = hasattr(attention, "q_norm")
+        # Each panel is half gate and half value, so that the activation needs no pass of its own.
+        gate_up = torch.stack([half.unflatten(0, (-1, self._lanes)) for half in (gate, up)], 1).flatten(0, 2)
         return kernel.Layer(
             attention_norm=self._hold(layer.input_layernorm.weight),
             query_norm=self._hold(attention.q_norm.weight) if normed else None,
@@ -112,49 +126,58 @@ class FusedRunner:
             mlp_norm=self._hold(layer.post_attention_layernorm.weight),
             qkv=self._matrix(torch.cat([p.weight for p in projections]), bias),
             out=self._matrix(attention.o_proj.weight, attention.o_proj.bias, self._residual_gain),
-            gate_up=self._matrix(interleave(gate, up, self._lanes)),
+            gate_up=self._matrix(gate_up),
             down=self._matrix(down, gain=self._residual_gain),
         )
 
-    def new_state(self, capacity: int) -> FusedState:
-        return FusedState(self._shape, self._dtype, 2 * self._lanes, capacity)
+    def allocate(self, pages: int) -> None:
+        self._pool = huge_zeros(pages * self._page_bytes).reshape(pages, self._page_bytes)
+        self._model.pool = self._pool.ctypes.data
+
+    def inherit(self, state: State, source: State, length: int) -> None:
+        index, partial = divmod(length, self.page_tokens)
+        if partial and state.pages[index] != source.pages[index]:
+            self._pool[state.pages[index]] = self._pool[source.pages[index]]
+        state.length = length
 
     def forward(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        tokens, positions, wanted = flatten(feeds)
-        hidden = self._embed(torch.tensor(tokens)) * self._embedding_gain
-        cos, sin = (t.contiguous() for t in self._rotary(hidden, torch.tensor([positions])))
-        if cos.shape[-1] != self._model.head_size:
-            raise NotImplementedError("the CPU kernel rotates whole heads only")
-        if len(tokens) > len(self._scratch[0]):
-            self._scratch = [torch.empty(len(tokens), width) for width in self._scratch_widths]
-        spans, rows = self._spans(feeds), np.array(wanted, np.int64)
-        logits = torch.empty(len(wanted), self._model.head.outputs)
-        step = kernel.DecoderStep(
-            spans.ctypes.data,
-            rows.ctypes.data,
-            *(tensor.data_ptr() for tensor in (cos, sin, hidden, *self._scratch, logits)),
-            len(spans),
-            len(tokens),
-            len(wanted),
-            torch.get_num_threads(),
-        )
-        self._kernel.forward(ctypes.byref(self._model), ctypes.byref(step))
+        tokens: list[int] = []
+        tables: dict[str, list[int]] = {"spans": [], "last_spans": [], "pages": [], "wanted": []}
+        spans, last_spans, pages, wanted = tables.values()
+        for feed in feeds:
+            end = feed.state.length + len(feed.tokens)
+            if end > len(feed.state.pages) * self.page_tokens:
+                raise IndexError("a sequence has outgrown its pages")
+            spans += self._spans(len(pages), feed.state.length, end, len(tokens))
+            last_spans += self._spans(len(pages), end - feed.logits, end, len(wanted))
+            pages += feed.state.pages
+            tokens += feed.tokens
+            wanted += range(len(tokens) - feed.logits, len(tokens))
+        step = self._step
+        for name, table in tables.items():
+            self._buffer(name, len(table), 1, np.int64)[:, 0] = table
+        hidden, *_ = (self._buffer(name, len(tokens), width) for name, width in self._widths.items())
+        np.multiply(self._embeddings[tokens].float().numpy(), self._embedding_gain, out=hidden[:, :-_LINE_FLOATS])
+        logits = self._buffer("logits", len(wanted), self._model.head.outputs)
+        step.span_count, step.last_span_count = len(spans) // 4, len(last_spans) // 4
+        step.rows, step.wanted_count, step.threads = len(tokens), len(wanted), torch.get_num_threads()
+        self._kernel.forward(self._model, step)
         for feed in feeds:
             feed.state.length += len(feed.tokens)
-        return logits[:, : self._vocabulary]
+        return torch.from_numpy(logits[:, : self._vocabulary])
 
-    def _spans(self, feeds: Sequence[Feed]) -> np.ndarray:
-        """The rows of the kernel's `Span` array."""
-        spans, row = [], 0
-        for feed in feeds:
-            state, count = feed.state, len(feed.tokens)
-            if state.length + count > state.capacity:
-                raise IndexError("a sequence has outgrown its cache")
-            for offset in range(0, count, self._span_tokens):
-                length = min(self._span_tokens, count - offset)
-                spans.append((state.cache.data_ptr(), state.capacity, state.length + offset, length, row + offset))
-            row += count
-        return np.array(spans, np.int64)
+    def _spans(self, first_page: int, start: int, end: int, row: int) -> list[int]:
+        """The fields of the kernel's spans for these positions, one span after another."""
+        size = self._span_tokens
+        return [n for at in range(start, end, size) for n in (first_page, at, min(size, end - at), row + at - start)]
+
+    def _buffer(self, name: str, rows: int, width: int, dtype: type = np.float32) -> np.ndarray:
+        """Room for a field of the step. It is kept, since fresh memory costs a fault for every page."""
+        if name not in self._buffers or len(self._buffers[name]) < rows:
+            room = huge_zeros(2 * rows * width * np.dtype(dtype).itemsize)
+            self._buffers[name] = room.view(dtype).reshape(-1, width)
+            setattr(self._step, name, room.ctypes.data)
+        return self._buffers[name][:rows]
 
 
 def _mlp_weights(layer: Any) -> tuple[torch.Tensor, ...]:
