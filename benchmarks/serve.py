@@ -1,14 +1,16 @@
 """What `toolgrove serve` adds to a search, with many clients on `/stream` and a scripted model.
 
-    python benchmarks/serve.py [--clients 200] [--json]
+    python benchmarks/serve.py [--clients 200] [--against CHECKOUT] [--json]
 
 A search makes three model calls, each of which waits `DELAY` seconds. Overhead is a client's time from connecting
 to the last event, less those waits. The clients run on the same machine, and all start at once.
+`--against` measures the Ray form of another checkout in the same run.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -22,7 +24,7 @@ import numpy as np
 # In place of this file's folder, where engine.py would hide the package.
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from benchmarks.measuring import report
+from benchmarks.measuring import ROOT, report
 from engine import Call, Completion, Message, Request, observation
 
 DELAY, MODEL_CALLS, ROUNDS = 1.0, 3, 3
@@ -48,13 +50,16 @@ class Echo:
         return Completion(Message("assistant", None, (call,)))
 
 
+def toolgrove(checkout: Path, *arguments: object) -> subprocess.Popen:
+    command, env = [sys.executable, "-m", "engine", *map(str, arguments)], os.environ | {"PYTHONPATH": str(checkout)}
+    return subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=checkout, env=env
+    )
+
+
 @contextmanager
-def service(*flags: object) -> Iterator[str]:
-    command = [sys.executable, "-m", "engine", "serve", "--port", 0, "--backbone_model", f"{__file__}:Echo"]
-    command += ["--tools", __file__, "--method", "DFS_woFilter_w2", *flags]
-    with subprocess.Popen(
-        list(map(str, command)), stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1]
-    ) as child:
+def service(checkout: Path, *flags: object) -> Iterator[str]:
+    with toolgrove(checkout, "serve", "--port", 0, *flags) as child:
         try:
             line = child.stderr.readline()
             if not line.startswith("Serving "):
@@ -91,8 +96,9 @@ def spread(seconds: list[float]) -> dict:
     return {"count": len(seconds), "p50_ms": round(float(p50), 1), "p99_ms": round(float(p99), 1)}
 
 
-def measure(clients: int, *flags: object) -> dict:
-    with service("--num_thread", clients, "--max_queue", 0, *flags) as url:
+def measure(checkout: Path, clients: int, *flags: object) -> dict:
+    scripted = "--backbone_model", f"{__file__}:Echo", "--tools", __file__, "--method", "DFS_woFilter_w2"
+    with service(checkout, *scripted, "--num_thread", clients, "--max_queue", 0, *flags) as url:
         asyncio.run(crowd(url, 4))
         alone = [seconds for _ in range(ROUNDS) for seconds in asyncio.run(crowd(url, 1))[0]]
         together = [seconds for _ in range(ROUNDS) for seconds in asyncio.run(crowd(url, clients))[0]]
@@ -115,10 +121,15 @@ async def past(url: str, clients: int) -> list[float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     results = {
-        "ray": measure(arguments.clients, "--ray_address", "local"),
-        "local": measure(arguments.clients, "--local"),
+        "ray": measure(ROOT, arguments.clients, "--ray_address", "local"),
+        "local": measure(ROOT, arguments.clients, "--local"),
     }
+    if arguments.against:
+        results["against"] = measure(arguments.against.resolve(), arguments.clients, "--ray_address", "local")
+        ours, theirs = (results[name]["all_clients"]["p50_ms"] for name in ("ray", "against"))
+        results["ratio"] = round(ours / theirs, 3)
     report(results, arguments.json)

@@ -1,5 +1,6 @@
 """Run a job's items on workers, in this process or on Ray. Every job says what it needs with a `Work`."""
 
+import gc
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,7 @@ Worker = Callable[[Any], Awaitable[Any]]
 
 
 class ExecutionSettings(RaySettings):
-    num_thread: int | None = free(RUNNING, "items in flight (default: 16, or 64 for each GPU)", ge=1, le=65_536)
+    num_thread: int | None = free(RUNNING, "items in flight (default: 16, or up to 64 for each GPU)", ge=1, le=65_536)
     num_actors: int | None = free(RUNNING, "processes that share them (default: one for 64)", ge=1, le=4096)
     num_replicas: int | None = free(RUNNING, "model replicas (default: one for each GPU, or 1)", ge=1, le=4096)
     disable_tqdm: bool = free(RUNNING, "show no progress", False)
@@ -62,13 +63,24 @@ class RunAlone(Exception):
     """A restarted worker suspects an item of crashing its process. Its `alone(item)` is called once no other runs."""
 
 
+def collect_seldom() -> None:
+    """For a process of our own. At Python's default, the collector takes a quarter of the time of a large import."""
+    gc.set_threshold(50_000)
+
+
+def fitted(in_flight: int, model: Model | None) -> int:
+    """No more than one replica's cache holds, since searches beyond that would evict each other's prefixes."""
+    return min(in_flight, getattr(model, "capacity", None) or in_flight)
+
+
 class Host:
     """A worker in its process, with the model and the retriever that nobody else provides."""
 
     def __init__(self, work: Work, services: Services) -> None:
         retriever = services.retriever or (work.corpus.index().searcher() if work.corpus else None)
         self._model = build_model(work.model) if work.model and not services.model else None
-        self.worker: Any = work.worker(replace(services, model=services.model or self._model, retriever=retriever))
+        self.model = services.model or self._model
+        self.worker: Any = work.worker(replace(services, model=self.model, retriever=retriever))
 
     async def __call__(self, item: Any) -> Any:
         return await self.worker(item)
@@ -93,7 +105,8 @@ class Executor:
                 async def one(item: Any) -> None:
                     report(await host(item))
 
-                await for_each(one, items, min(work.settings.num_thread or DEFAULT_IN_FLIGHT, len(items)))
+                in_flight = work.settings.num_thread or fitted(DEFAULT_IN_FLIGHT, host.model)
+                await for_each(one, items, min(in_flight, len(items)))
 
         run_to_end(run())
 

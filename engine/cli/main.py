@@ -10,6 +10,7 @@ from engine.cli import data, doctor, evaluate, format, infer, retriever, serve, 
 from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.terminal import note
 from engine.core.version import __version__
+from engine.execution import collect_seldom
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 COMMANDS = (infer, format, tools, retriever, evaluate, data, train, serve, doctor)
@@ -21,6 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(prog="toolgrove", description="A Ray engine for language models that use tools.")

@@ -2,8 +2,8 @@
 
 import signal
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from engine.cli.flags import Arguments, add_command, add_options, flag_values, settings_from
@@ -47,9 +47,19 @@ def _serve(arguments: Arguments) -> int:
         from engine.web.app import local_app
 
         return serve_here(options, lambda: local_app(planned, corpus), about=about)
-    from engine.cluster.services import served_agent
+    return serve_on_ray(_agent_on_ray(planned, corpus), about)
 
-    return serve_on_ray(served_agent(planned, corpus), about)
+
+@contextmanager
+def _agent_on_ray(planned: Any, corpus: Any) -> Iterator[str]:
+    """Serve is imported only once Ray's other processes are starting."""
+    from engine.cluster.session import SERVING, ray_session
+
+    with ray_session(planned.plan.settings.ray_address, planned.plan.model, SERVING) as embedded:
+        from engine.cluster.services import served_agent
+
+        with served_agent(planned, corpus, embedded=embedded) as url:
+            yield url
 
 
 def _view(arguments: Arguments) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -12,30 +12,39 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from engine.cluster.ray_internals import SESSION_ROUTER, bind_replica_to_loopback
-from engine.cluster.session import model_replicas, on_loopback, ray_failures, ray_session
+from engine.cluster.forking import model_variables
+from engine.cluster.ray_internals import SESSION_ROUTER, bind_replica_to_loopback, prompt_polling
+from engine.cluster.session import PATIENT_PROXY, model_replicas, on_loopback, ray_failures, ray_session
 from engine.core.concurrency import TryAgain, retrying
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
-from engine.core.model import Completion, Model, Request
+from engine.core.model import Completion, Request, close
+from engine.execution import collect_seldom
 from engine.models.loading import build_model
 from engine.models.plan import ModelPlan
 from engine.web.options import Address, listen, origin
 
 _REPLICA_DEATHS = 3
-# Serve kills a proxy that is not up after three checks of 5 s, which a busy machine can miss.
-_PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}}}
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+# Three failures in a row replace a replica. A model of the user's may keep the loop busy for long.
+_MODEL_HEALTH = {"health_check_period_s": 2, "health_check_timeout_s": 300}
 
 
-def deployment(replica: type, name: str, *, replicas: int = 1, gpu: bool = False, **options: Any) -> Any:
-    """Replicas reserve no CPU, so they leave room for Ray Data on two cores."""
+def deployment(
+    replica: type, name: str, *, replicas: int = 1, gpus: int = 0, env: Mapping[str, str] | None = None, **options: Any
+) -> Any:
+    """Replicas reserve no CPU, so they leave room for Ray Data on two cores. `env` adds to the job's variables."""
+    actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus}
+    if env:
+        job = dict(ray.get_runtime_context().runtime_env)
+        actor["runtime_env"] = job | {"env_vars": {**env, **job.get("env_vars", {})}}
     return serve.deployment(
         replica,
         name=name,
         num_replicas=replicas,
-        ray_actor_options={"num_cpus": 0, "num_gpus": int(gpu)},
+        ray_actor_options=actor,
         graceful_shutdown_timeout_s=2,
         graceful_shutdown_wait_loop_s=0.1,
-        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        logging_config=_LOGGING,
         **options,
     )
 
@@ -45,7 +54,8 @@ def running(application: Any, name: str, *, route: str | None = None, clean_up: 
     """Yield a handle to an application whose replica has `load_error`. A `route` needs `http_proxy` first."""
     with serve_started(clean_up=clean_up):
         try:
-            handle = serve.run(application, name=name, route_prefix=route)
+            with prompt_polling():
+                handle = serve.run(application, name=name, route_prefix=route)
             if error := handle.load_error.remote().result():
                 raise error
             yield handle
@@ -81,7 +91,10 @@ def http_proxy(host: str, port: int, *, embedded: bool) -> Iterator[str]:
             port = probe.getsockname()[1]
     elif not 0 < port < 1 << 16:
         raise InputError("on a cluster, --port must be from 1 to 65535")
-    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, controller_options=_PATIENT)
+    # An embedded Ray has the variables in its own environment, so that its controller and proxy can be forks.
+    patient = {"controller_options": {"runtime_env": {"env_vars": PATIENT_PROXY}}}
+    options: dict[str, Any] = {"logging_config": _LOGGING} if embedded else patient
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, **options)
     try:
         yield origin(host, port)
     finally:
@@ -138,6 +151,7 @@ class Replica:
 
     def __init__(self) -> None:
         self.error: ToolgroveError | None = None
+        collect_seldom()
         if on_loopback():
             bind_replica_to_loopback()
 
@@ -148,10 +162,22 @@ class Replica:
 class ModelReplica(Replica):
     def __init__(self, plan: ModelPlan, replicas: int) -> None:
         super().__init__()
+        self._model: Any = None
         try:
             self._model = build_model(plan, thread_share(replicas))
         except Exception as error:
             self.error = sendable(error)
+
+    async def capacity(self) -> int | None:
+        return getattr(self._model, "capacity", None)
+
+    async def check_health(self) -> None:
+        if check := getattr(self._model, "check_health", None):
+            await asyncio.to_thread(check)
+
+    async def __del__(self) -> None:
+        """Serve awaits this as the replica ends. A model may own a server, which must end with it."""
+        await close(self._model)
 
     async def complete(self, request: Request) -> Completion | ToolgroveError:
         try:
@@ -160,35 +186,39 @@ class ModelReplica(Replica):
             return sendable(error)
 
 
-def model_deployment(*, replicas: int, gpu: bool, in_flight: int) -> Any:
+def model_deployment(*, replicas: int, gpus: int, in_flight: int) -> Any:
     """Bind it with the plan and the number of replicas."""
     return deployment(
         ModelReplica,
         "model",
         replicas=replicas,
-        gpu=gpu,
+        gpus=gpus,
+        env=None if gpus or ray.get_runtime_context().runtime_env else model_variables(),
         # A request waits for its own replica, however busy: another would not have its prefix.
         max_ongoing_requests=2 * in_flight,
         request_router_config=RequestRouterConfig(
             request_router_class=SESSION_ROUTER, request_router_kwargs={"num_fallback_replicas": 0}
         ),
+        **_MODEL_HEALTH,
     )
 
 
 @contextmanager
-def deployed_model(plan: ModelPlan, name: str, asked: int | None, in_flight: int, *, clean_up: bool) -> Iterator[Model]:
+def deployed_model(
+    plan: ModelPlan, name: str, asked: int | None, in_flight: int, *, clean_up: bool
+) -> Iterator["ServedModel"]:
     """Deploy a model that runs here, with the replicas that were `asked` for, and give the client that reaches it."""
-    gpu, replicas = model_replicas(plan, asked)
-    application = model_deployment(replicas=replicas, gpu=gpu, in_flight=in_flight).bind(plan, replicas)
+    gpus, replicas = model_replicas(plan, asked)
+    application = model_deployment(replicas=replicas, gpus=gpus, in_flight=in_flight).bind(plan, replicas)
     with running(application, name, clean_up=clean_up) as handle:
-        yield ServedModel(handle)
+        yield ServedModel(handle, handle.capacity.remote().result())
 
 
 class ServedModel:
-    """Keeps a search on one replica."""
+    """Keeps a search on one replica, whose cache holds `capacity` searches."""
 
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+    def __init__(self, handle: Any, capacity: int | None = None) -> None:
+        self._handle, self.capacity = handle, capacity
 
     async def complete(self, request: Request) -> Completion:
         handle = self._handle.options(method_name="complete", session_id=request.session)

@@ -11,13 +11,12 @@ from functools import partial
 from typing import Any
 
 import ray
-import ray.data
 
 from engine.cluster.session import gpu_count, model_replicas, quiet_dataset, ray_failures, ray_session
 from engine.core.concurrency import LocalPacer
 from engine.core.errors import Outage
 from engine.core.options import RaySettings
-from engine.execution import DEFAULT_IN_FLIGHT, Executor, Host, RunAlone, Services, Work, Worker
+from engine.execution import DEFAULT_IN_FLIGHT, Executor, Host, RunAlone, Services, Work, Worker, fitted
 
 IN_FLIGHT_PER_GPU = IN_FLIGHT_PER_ACTOR = 64
 _MAX_BLOCK_ROWS = 16
@@ -65,6 +64,8 @@ class RayExecutor(Executor):
 
     def map(self, work: Work, items: Sequence[Any], report: Callable[[Any], None]) -> None:
         with self.deployed(work, len(items)) as live:
+            import ray.data
+
             in_flight, actors, arguments = live._actors(work, len(items))
             # An actor holds one more block than it has slots, so slots stay full even if each block is down to
             # one long item. Blocks are small enough for the last of the work to spread over all actors.
@@ -119,14 +120,14 @@ class RayExecutor(Executor):
         # Named after the job, so that a rerun replaces what a killed driver left on the cluster.
         name = "toolgrove-" + hashlib.sha256(work.name.encode()).hexdigest()[:12]
         failures = ray_failures("the job", secrets=work.secrets, advice="; run the command again to resume")
-        with ray_session(settings.ray_address) as embedded, failures, ExitStack() as stack:
-            gpu, replicas = model_replicas(work.model, settings.num_replicas)
+        with ray_session(settings.ray_address, work.model) as embedded, failures, ExitStack() as stack:
+            gpus, replicas = model_replicas(work.model, settings.num_replicas)
             if work.corpus and not retriever:
                 from engine.cluster.retriever import deployed_retriever, embed_on_ray
 
                 # This comes before the model takes the GPUs.
                 index = work.corpus.index(partial(embed_on_ray, options=work.corpus.options, address=None))
-                spare = index.options.device != "cpu" and gpu_count() > gpu * replicas
+                spare = index.options.device != "cpu" and gpu_count() > gpus * replicas
                 retriever = stack.enter_context(
                     deployed_retriever(index, f"{name}-retriever", gpu=spare, clean_up=not embedded)
                 )
@@ -134,9 +135,10 @@ class RayExecutor(Executor):
                 from engine.cluster.deployments import deployed_model
 
                 in_flight = self._actors(work, count)[0] * users
-                model = stack.enter_context(
+                model = served = stack.enter_context(
                     deployed_model(work.model, name, replicas, in_flight, clean_up=not embedded)
                 )
+                served.capacity = served.capacity and math.ceil(served.capacity / users)
             if work.paced and not pacer:
                 kind = ray.remote(num_cpus=0, max_concurrency=_MAX_WAITING, max_restarts=-1, max_task_retries=-1)
                 stack.callback(ray.kill, (pacer := ClusterPacer(kind(LocalPacer).remote())).actor)
@@ -144,8 +146,9 @@ class RayExecutor(Executor):
 
     def _actors(self, work: Work, count: int | None) -> tuple[int, int, tuple[Work, Services, int]]:
         """The items in flight, the number of actors, and the arguments of each, the last of which is its slots."""
-        gpu, replicas = model_replicas(work.model, work.settings.num_replicas)
-        in_flight = work.settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * replicas
+        gpus, replicas = model_replicas(work.model, work.settings.num_replicas)
+        each = fitted(IN_FLIGHT_PER_GPU if gpus else DEFAULT_IN_FLIGHT, self.services.model)
+        in_flight = work.settings.num_thread or each * replicas
         in_flight = min(in_flight, count or in_flight)
         actors = min(work.settings.num_actors or math.ceil(in_flight / IN_FLIGHT_PER_ACTOR), in_flight)
         return in_flight, actors, (replace(work, corpus=None), self.services, math.ceil(in_flight / actors))

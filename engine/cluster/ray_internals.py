@@ -2,16 +2,22 @@
 
 import importlib
 import os
+import shlex
 import socket
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from engine.core.errors import private_name
 
 #: Keeps the requests of one session on one replica.
 SESSION_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+#: The modules of the actors that Serve starts.
+SERVE_ACTORS = tuple(f"ray.serve._private.{name}" for name in ("controller", "proxy", "replica"))
+#: A raylet must have an agent, and ends if that does. This one only lives as long as its raylet.
+_IDLE_AGENT = "import os, time\nraylet = os.getppid()\nwhile os.getppid() == raylet: time.sleep(0.2)"
 
 
 def _name(module: str, name: str) -> Any:
@@ -19,14 +25,76 @@ def _name(module: str, name: str) -> Any:
 
 
 @contextmanager
-def one_machine() -> Iterator[None]:
-    """Keep a new Ray on loopback. Ray read the variable for this when it was imported."""
-    constants: Any = importlib.import_module("ray._private.ray_constants")
-    before, constants.ENABLE_RAY_CLUSTER = private_name(constants, "ENABLE_RAY_CLUSTER"), False
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = private_name(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        constants.ENABLE_RAY_CLUSTER = before
+        setattr(owner, name, before)
+
+
+def one_machine() -> AbstractContextManager[None]:
+    """Keep a new Ray on loopback. Ray read the variable for this when it was imported."""
+    return _replaced(importlib.import_module("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False)
+
+
+@contextmanager
+def bare_node(launcher: list[str]) -> Iterator[None]:
+    """A Ray that starts within this has no autoscaler, log monitor, dashboard process or dashboard agent.
+
+    Each costs about a second of imports. The dashboard's process, which Ray starts even without a dashboard, is also
+    the one that asks the cloud providers' metadata services where it runs. Python is given the `launcher` before each
+    worker's arguments.
+    """
+    node, services = _name("ray._private.node", "Node"), importlib.import_module("ray._private.services")
+    start_process = private_name(services, "start_ray_process")
+
+    def no_dashboard(self: Any, **options: Any) -> None:
+        # The raylet waits for the agent's ports, and Ray's libraries for the dashboard's address.
+        for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+            name = _name("ray._raylet", f"{port}_PORT_NAME")
+            _name("ray._raylet", "persist_port")(self.get_session_dir_path(), self.node_id, name, -1)
+        key, space = (_name("ray._private.ray_constants", n) for n in ("DASHBOARD_ADDRESS", "KV_NAMESPACE_DASHBOARD"))
+        self.get_gcs_client().internal_kv_put(key.encode(), b"127.0.0.1:0", True, space)
+
+    def rewritten(word: str) -> str:
+        flag, _, value = word.partition("=")
+        if flag == "--dashboard_agent_command":
+            return f"{flag}={shlex.join([sys.executable, '-I', '-S', '-c', _IDLE_AGENT])}"
+        if flag == "--python_worker_command" and launcher:
+            python, set_up, *worker = shlex.split(value)
+            if worker[0].endswith(".py"):
+                return f"{flag}={shlex.join([python, set_up, *launcher, *worker])}"
+        return word
+
+    def start(command: list[str], *arguments: Any, **options: Any) -> Any:
+        return start_process(list(map(rewritten, command)), *arguments, **options)
+
+    with ExitStack() as stack:
+        for name in ("start_monitor", "start_log_monitor"):
+            stack.enter_context(_replaced(node, name, lambda self: None))
+        stack.enter_context(_replaced(node, "start_api_server", no_dashboard))
+        stack.enter_context(_replaced(services, "start_ray_process", start))
+        # To find out, Ray would import all that the dashboard needs.
+        stack.enter_context(
+            _replaced(importlib.import_module("ray._private.utils"), "get_dashboard_dependency_error", lambda: None)
+        )
+        yield
+
+
+def prompt_polling() -> AbstractContextManager[None]:
+    """Serve's client asks only once a second whether an application is up."""
+    return _replaced(importlib.import_module("ray.serve._private.client"), "CLIENT_POLLING_INTERVAL_S", 0.05)
+
+
+def send_unasked(handle: Any) -> Any:
+    """For replicas that take all that their callers can send. Serve would have them accept each request first."""
+    ready = handle.options()
+    router = private_name(private_name(ready, "_router"), "_asyncio_router")
+    private_name(router, "_enable_strict_max_ongoing_requests")
+    router._enable_strict_max_ongoing_requests = False
+    return ready
 
 
 def forget_authentication() -> None:

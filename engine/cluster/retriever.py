@@ -104,7 +104,9 @@ class ServedRetriever:
 
 def retriever_deployment(*, replicas: int = 1, gpu: bool = False) -> Any:
     """Bind it with the index and the number of replicas."""
-    return deployment(RetrieverReplica, "retriever", replicas=replicas, gpu=gpu, max_ongoing_requests=4 * _MAX_BATCH)
+    return deployment(
+        RetrieverReplica, "retriever", replicas=replicas, gpus=int(gpu), max_ongoing_requests=4 * _MAX_BATCH
+    )
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from ray import serve
 from starlette.responses import Response
 
 from engine.cluster import deployments
-from engine.cluster.deployments import Replica, ServedModel, ask_replica, deployment, http_service, running
+from engine.cluster.deployments import Replica, ServedModel, ask_replica, deployment, http_proxy, http_service, running
 from engine.cluster.executor import IN_FLIGHT_PER_ACTOR, IN_FLIGHT_PER_GPU
+from engine.cluster.ray_internals import send_unasked
 from engine.cluster.retriever import ServedRetriever, embed_on_ray, retriever_deployment
-from engine.cluster.session import alive_nodes, model_replicas
+from engine.cluster.session import alive_nodes, model_replicas, ray_failures
 from engine.core.errors import InputError, ToolgroveError
 from engine.core.model import Model
 from engine.execution import DEFAULT_IN_FLIGHT
@@ -35,15 +36,24 @@ _CPUS_PER_AGENT = 4
 _LOOKUPS_PER_RETRIEVER = 32
 #: Serve lets in so many more requests than an agent's queue takes. The agent can then refuse them at once.
 _HEADROOM = 1024
-_WATCHED: dict[str, Any] = {"health_check_period_s": 1}
+#: A tool or a model of the user's may keep a replica's loop busy for long.
+_WATCHED: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": 300}
 _SCALING = {"upscale_delay_s": 5, "downscale_delay_s": 300, "look_back_period_s": 10, "metrics_interval_s": 2}
 
 
 @serve.ingress()
 class AgentReplica(Replica):
-    """`parts` has the handles of those that are deployed: `model`, `retriever` and `hub`."""
+    """`parts` has the handles of those that are deployed: `model`, `retriever` and `hub`.
 
-    def __init__(self, planned: ServicePlan, slots: int, **parts: Any) -> None:
+    The model may grow to `replicas`, and Serve adds one when each has more than `target` requests.
+    """
+
+    def __init__(self, planned: ServicePlan, slots: int, replicas: int, target: int, **parts: Any) -> None:
+        async def room() -> int:
+            """What the model's caches hold, but enough for Serve to add the last replica."""
+            capacity = await ask_replica(parts["model"].capacity.remote, "the model")
+            return max(capacity * replicas, target * (replicas - 1) + 1) if capacity else slots
+
         super().__init__()
         self._probes: dict[str, Probe] = {
             name: partial(ask_replica, parts[name].load_error.remote, f"the {name}")
@@ -52,11 +62,12 @@ class AgentReplica(Replica):
         }
         self._service = Service(
             planned,
-            ServedModel(parts["model"]) if "model" in parts else build_model(planned.plan.model),
+            ServedModel(send_unasked(parts["model"])) if "model" in parts else build_model(planned.plan.model),
             ServedRetriever(parts["retriever"]) if "retriever" in parts else None,
             slots=slots,
             hub=_ServedHub(parts["hub"]) if "hub" in parts else None,
             probes=self._probes,
+            room=room if "model" in parts and not planned.plan.settings.num_thread else None,
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -94,9 +105,10 @@ def compose(planned: ServicePlan, index: Any) -> Any:
     least = settings.num_replicas or 1
     if least > (options.max_replicas or least):
         raise InputError("--max_replicas is below --num_replicas")
-    gpu, most = model_replicas(plan, options.max_replicas or settings.num_replicas)
+    gpus, most = model_replicas(plan, options.max_replicas or settings.num_replicas)
     agents = options.max_agents or max(int(sum(node.get("CPU", 0) for node in alive_nodes())) // _CPUS_PER_AGENT, 1)
-    slots = settings.num_thread or (IN_FLIGHT_PER_GPU if gpu else DEFAULT_IN_FLIGHT) * most
+    slots = settings.num_thread or (IN_FLIGHT_PER_GPU if gpus else DEFAULT_IN_FLIGHT) * most
+    target = math.ceil(slots / most / 2)
 
     def scaled(fixed: Any, low: int, high: int, target: int) -> Any:
         """A replica is added once each has more than `target` requests. One that is removed ends its work first."""
@@ -105,21 +117,22 @@ def compose(planned: ServicePlan, index: Any) -> Any:
 
     parts = {}
     if not plan.remote:
-        model = deployments.model_deployment(replicas=least, gpu=gpu, in_flight=slots * agents)
-        parts["model"] = scaled(model, least, most, math.ceil(slots / most / 2)).bind(plan, most)
+        model = deployments.model_deployment(replicas=least, gpus=gpus, in_flight=slots * agents)
+        parts["model"] = scaled(model, least, most, target).bind(plan, most)
     if index is not None:
         parts["retriever"] = scaled(retriever_deployment(), 1, agents, _LOOKUPS_PER_RETRIEVER).bind(index, agents)
     if agents > 1:
         parts["hub"] = deployment(HubReplica, "hub", max_ongoing_requests=_HEADROOM * agents, **_WATCHED).bind()
     agent = deployment(AgentReplica, "agent", max_ongoing_requests=slots + options.max_queue + _HEADROOM)
-    return scaled(agent, 1, agents, min(slots, IN_FLIGHT_PER_ACTOR)).bind(planned, slots, **parts)
+    return scaled(agent, 1, agents, min(slots, IN_FLIGHT_PER_ACTOR)).bind(planned, slots, most, target, **parts)
 
 
 @contextmanager
-def served_agent(planned: ServicePlan, corpus: Corpus | None) -> Iterator[str]:
-    """Yields where the service answers, once it does."""
+def served_agent(planned: ServicePlan, corpus: Corpus | None, *, embedded: bool) -> Iterator[str]:
+    """Within a Ray session. Yields where the service answers, once it does."""
     address, options = planned.plan.settings.ray_address, planned.options
-    with http_service("the service", address, options, planned.plan.secrets()) as (url, embedded):
+    failures = ray_failures("the service", secrets=planned.plan.secrets())
+    with failures, http_proxy(options.host, options.port, embedded=embedded) as url:
         stored = None
         if corpus:
             embed = None if embedded else partial(embed_on_ray, options=corpus.options, address=address)

@@ -1,14 +1,14 @@
 """Join a Ray cluster or start an embedded Ray on loopback, and find out what it has for a job."""
 
+import importlib
 import logging
 import math
 import os
 import secrets
 import socket
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from typing import Any
 import ray
 import yaml
 
-from engine.cluster.ray_internals import forget_authentication, one_machine
+from engine.cluster.forking import fork_servers
+from engine.cluster.ray_internals import bare_node, forget_authentication, one_machine
 from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.core.options import environment
 from engine.models.plan import ModelPlan
@@ -28,21 +29,46 @@ _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+# Without a dashboard, nothing would read these.
+_UNRECORDED = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+# A fork is ready at once, and `ray.init` would wait for workers that are started ahead.
+_ON_DEMAND = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+#: Serve kills a proxy that is not up after three checks of 5 s, which a busy machine can miss.
+PATIENT_PROXY = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}
+#: For the workers of a Ray that only serves. A request then changes no thread, and goes by gRPC and not as a Ray task.
+SERVING = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
+    "RAY_SERVE_PROXY_GC_THRESHOLD": "50000",
+}
 _STORE_BYTES = 1 << 30
 #: Ray gives this label to the nodes that an autoscaler has started.
 _NODE_GROUP = "ray.io/node-group"
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[bool]:
-    """Yields whether the Ray is embedded. One that the caller has started is used as it is, and left running."""
+def ray_session(
+    address: str | None, model: ModelPlan | None = None, env: Mapping[str, str] | None = None
+) -> Iterator[bool]:
+    """Yields whether the Ray is embedded. One that the caller has started is used as it is, and left running.
+
+    An embedded Ray gets ready for the `model` as it starts, and gives `env` to its workers. This process imports
+    Ray's libraries last, while the fork servers do.
+    """
     with ExitStack() as stack:
-        stack.enter_context(_quiet())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+        stack.enter_context(_quiet("ray"))
         embedded = False
         if not ray.is_initialized():
             address = address or _started_here()
             embedded = address in (None, "local")
-            stack.enter_context(_embedded() if embedded else _joined(str(address)))
+            stack.enter_context(_embedded(model, dict(env or {})) if embedded else _joined(str(address)))
+        for library in ("ray.data", "ray.serve"):
+            importlib.import_module(library)
+        stack.enter_context(_quiet("ray", "ray.data", "ray.serve", "ray.tune"))
         yield embedded
 
 
@@ -61,21 +87,18 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded() -> Iterator[None]:
+def _embedded(model: ModelPlan | None, env: dict[str, str]) -> Iterator[None]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    needs_torch = bool(model and model.checkpoint and model.settings.runtime == "builtin")
     with (
-        tempfile.TemporaryDirectory(prefix="toolgrove-") as home,
-        environment(**_LOOPBACK_ONLY, **token),
+        environment(**_LOOPBACK_ONLY, **_UNRECORDED, **_ON_DEMAND, **PATIENT_PROXY, **token),
         one_machine(),
+        fork_servers(env, model=needs_torch) as launcher,
     ):
-        # Ray asks the cloud providers' metadata services where it runs, unless its home holds this file.
-        # Workers get the real home back, for the model cache and for the user's tools.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        workers = {"env_vars": {"HOME": str(Path.home())}}
         try:
-            with environment(HOME=home):
+            with environment(**env), bare_node(launcher):
                 os.environ.pop("RAY_ADDRESS", None)
-                _init(address="local", include_dashboard=False, object_store_memory=_STORE_BYTES, runtime_env=workers)
+                _init(address="local", include_dashboard=False, object_store_memory=_STORE_BYTES)
             yield
         finally:
             ray.shutdown()
@@ -107,23 +130,19 @@ def _started_here() -> str | None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet(*loggers: str) -> Iterator[None]:
     """Ray's libraries set their own log levels as they start, so filters do what levels cannot."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False
 
-    import ray.data
-    import ray.serve  # noqa: F401
-
     handlers = [
         handler
-        for name in ("ray", "ray.data", "ray.serve", "ray.tune")
+        for name in loggers
         for handler in logging.getLogger(name).handlers
         if type(handler).__name__ != "SessionFileHandler"
     ]
-    with ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+    with ExitStack() as stack:
         for target in (*handlers, logging.getLogger("ray.serve")):
             target.addFilter(drop)
             stack.callback(target.removeFilter, drop)
@@ -178,12 +197,12 @@ def require(what: str, count: int, each: dict[str, float]) -> None:
         )
 
 
-def gpu_replicas(device: str, asked: int | None, what: str) -> tuple[bool, int]:
-    """Whether each copy of a model takes a GPU, and how many there are: by default one for each GPU, or one."""
-    gpus = gpu_count()
-    gpu = device == "cuda" or (device == "auto" and gpus > 0)
-    replicas = asked or (max(gpus, 1) if gpu else 1)
-    require(what, replicas, {"GPU": gpu})
+def gpu_replicas(device: str, asked: int | None, what: str, each: int = 1) -> tuple[bool, int]:
+    """Whether each copy of a model takes `each` GPUs, and how many there are: by default as many as fit now, or one."""
+    gpu = device == "cuda" or (device == "auto" and gpu_count() > 0)
+    fit = sum(int(node.get("GPU", 0)) // each for node in alive_nodes())
+    replicas = asked or (max(fit, 1) if gpu else 1)
+    require(what, replicas, {"GPU": gpu * each})
     return gpu, replicas
 
 
@@ -209,9 +228,26 @@ def ray_failures(work: str, *, secrets: Iterable[str] = (), advice: str = "") ->
         raise ToolgroveError(f"Ray stopped {work} ({cause}){advice}") from error
 
 
-def model_replicas(plan: ModelPlan | None, asked: int | None) -> tuple[bool, int]:
-    """Whether each replica takes a GPU, as only those of a local model do, and how many there are."""
-    return gpu_replicas(plan.settings.device if plan and plan.checkpoint else "cpu", asked, "the model")
+def awaited_device(device: str) -> str:
+    """For a large model, `auto` also takes a GPU that an autoscaler has yet to start."""
+    if device != "auto" or gpu_count():
+        return device
+    if (nodes := most_nodes()) is None:
+        raise InputError(
+            "no GPU is up, and this cluster does not tell whether it can add one; "
+            "give --device cuda to wait for one, or --device cpu"
+        )
+    return "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
+
+
+def model_replicas(plan: ModelPlan | None, asked: int | None) -> tuple[int, int]:
+    """The GPUs that each replica takes, as only those of a local model do, and how many replicas there are."""
+    if not (plan and plan.checkpoint):
+        return 0, asked or 1
+    settings = plan.settings
+    device = "cuda" if settings.runtime in ("vllm", "sglang") else awaited_device(settings.device)
+    gpu, replicas = gpu_replicas(device, asked, "the model", settings.tensor_parallel)
+    return gpu * settings.tensor_parallel, replicas
 
 
 def quiet_dataset(rows: list[dict[str, Any]], blocks: int) -> Any:

@@ -16,7 +16,15 @@ from ray.train.torch import TorchTrainer, prepare_model
 from ray.util.queue import Queue
 
 from engine.cluster.ray_internals import loopback_torch_config
-from engine.cluster.session import cpu_share, gpu_replicas, on_loopback, ray_failures, ray_session, require
+from engine.cluster.session import (
+    awaited_device,
+    cpu_share,
+    gpu_replicas,
+    on_loopback,
+    ray_failures,
+    ray_session,
+    require,
+)
 from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.terminal import Note
 from engine.retrieval.examples import Data
@@ -32,7 +40,7 @@ class Workers:
     """Raises `InputError` if the cluster can never hold them."""
 
     def __init__(self, device: str, count: int | None, cpus: int | None = None) -> None:
-        self._gpu, self.count = gpu_replicas(device, count, "training")
+        self._gpu, self.count = gpu_replicas(awaited_device(device), count, "training")
         self.cpus = cpus or (1 if self._gpu else cpu_share(self.count))
         self._each: dict[str, float] = {"CPU": self.cpus, "GPU": int(self._gpu)}
         require("training", self.count, self._each)

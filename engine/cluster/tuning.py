@@ -91,7 +91,7 @@ def _trial_runner(
         judge and judge.work(sweep.judge_settings(store.place(TUNE_REPORT))),
     )
     copies = [model_replicas(each.model, each.settings.num_replicas) for each in (work, judging) if each]
-    require("serving the model beside the judge", sum(count for gpu, count in copies if gpu), {"GPU": 1})
+    require("serving the model beside the judge", sum(gpus * count for gpus, count in copies), {"GPU": 1})
     work = replace(
         work, model=work.model if sweep.shares_model else None, corpus=job.corpus if sweep.shares_retriever else None
     )

@@ -1,7 +1,9 @@
 """A Hugging Face tokenizer, as the formats and the local runtime use it."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -23,21 +25,47 @@ def loading(path: str) -> Iterator[None]:
         raise InputError(f"{path}: cannot be loaded: {one_line(error)}") from None
 
 
+def _generic(path: str) -> Any:
+    """The tokenizer in the class that all families share, if its files say all that a chat template needs."""
+    with suppress(Exception), loading(path):
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(on_disk(path), trust_remote_code=False)
+        if tokenizer.chat_template and tokenizer.eos_token:
+            return tokenizer
+    return None
+
+
 class Tokenizer:
+    """transformers imports torch to choose a family's own class, `hf`, and that takes seconds.
+
+    A process without torch, such as a driver that only tries the chat template, does without `hf` until it needs ids.
+    """
+
     def __init__(self, path: str) -> None:
-        with loading(path):
-            self.hf = transformers.AutoTokenizer.from_pretrained(on_disk(path), trust_remote_code=False)
-        self.added_tokens: dict[str, int] = self.hf.get_added_vocab()
+        self._path = path
+        self._templated: Any = None if "torch" in sys.modules else _generic(path)
+        if self._templated is None:
+            self._templated = self.hf
+        self.added_tokens: dict[str, int] = self._templated.get_added_vocab()
+
+    @cached_property
+    def hf(self) -> Any:
+        with loading(self._path):
+            self._templated = transformers.AutoTokenizer.from_pretrained(on_disk(self._path), trust_remote_code=False)
+        self.added_tokens = self._templated.get_added_vocab()
+        return self._templated
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
         added = self.hf.added_tokens_decoder.values()
-        self.special_tokens = sorted({*self.hf.all_special_tokens, *(t.content for t in added if t.special)})
+        return sorted({*self.hf.all_special_tokens, *(t.content for t in added if t.special)})
 
     @property
     def has_template(self) -> bool:
-        return bool(self.hf.chat_template)
+        return bool(self._templated.chat_template)
 
     @property
     def source(self) -> str:
-        return str(self.hf.chat_template or "")
+        return str(self._templated.chat_template or "")
 
     def apply(
         self,
@@ -49,14 +77,14 @@ class Tokenizer:
     ) -> str:
         options = {"tools": tools, "add_generation_prompt": cue, "tokenize": False}
         try:
-            return self.hf.apply_chat_template(messages, **options, **switches)
+            return self._templated.apply_chat_template(messages, **options, **switches)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template says: {error}") from None
 
     def read(self, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
-        if not getattr(self.hf, "response_template", None):
+        if not getattr(self._templated, "response_template", None):
             raise ValueError("the model has no response template")
-        return self.hf.parse_response(text, prefix="", tools=tools)
+        return self._templated.parse_response(text, prefix="", tools=tools)
 
     def encode(self, prompt: str) -> list[int]:
         """Token ids, with one beginning token even if a chat template has already written it."""

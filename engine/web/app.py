@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 from starlette.responses import PlainTextResponse, Response
 
-from engine.execution import DEFAULT_IN_FLIGHT
+from engine.execution import DEFAULT_IN_FLIGHT, fitted
 from engine.models.loading import build_model
 from engine.retrieval.lookup import Corpus
 from engine.web.agent import MAX_ATTEMPTS, MAX_TEXT, MAX_TOP_K, MAX_WIDTH, ServicePlan
@@ -53,8 +53,9 @@ def build_app(service: Service) -> FastAPI:
 def local_app(planned: ServicePlan, corpus: Corpus | None) -> FastAPI:
     """With the model and the retriever in this process."""
     retriever = corpus.index().searcher() if corpus else None
-    slots = planned.plan.settings.num_thread or DEFAULT_IN_FLIGHT
-    return build_app(Service(planned, build_model(planned.plan.model), retriever, slots=slots))
+    model = build_model(planned.plan.model)
+    slots = planned.plan.settings.num_thread or fitted(DEFAULT_IN_FLIGHT, model)
+    return build_app(Service(planned, model, retriever, slots=slots))
 
 
 def _status_routes(service: Service) -> APIRouter:

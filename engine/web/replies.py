@@ -20,6 +20,8 @@ from engine.toolbench import stream, virtual
 
 Emit = Callable[[str], None]
 _MAX_RETRY_AFTER = 60
+#: Events come in bursts, and on Serve each piece of a stream is a message to the proxy.
+_GATHER_SECONDS = 0.025
 
 
 class Problem(BaseModel):
@@ -101,6 +103,7 @@ class Streamed(Response):
             more = True
             while more:
                 await self._news.wait()
+                await asyncio.wait([worker], timeout=_GATHER_SECONDS)
                 self._news.clear()
                 text, self._pieces, more = "".join(self._pieces), [], not worker.done()
                 if text or not more:
@@ -134,6 +137,12 @@ class Gate:
     @property
     def waiting(self) -> int:
         return self._admitted - self.running
+
+    async def narrow(self, slots: int) -> None:
+        """Give up the places beyond so many, as they come free."""
+        while self.slots > slots:
+            await self._free.acquire()
+            self.slots, self.capacity = self.slots - 1, self.capacity - 1
 
     @contextmanager
     def ticket(self) -> Iterator[AbstractAsyncContextManager[None]]:

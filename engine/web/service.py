@@ -29,7 +29,7 @@ class Hub(LocalPacer, Totals):
 
 
 class Service:
-    """`slots` searches or completions run at once. A lone replica needs no `hub`."""
+    """`slots` searches or completions run at once, or as few as `room` gives later. A lone replica needs no `hub`."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class Service:
         slots: int,
         hub: Hub | None = None,
         probes: Mapping[str, Probe] | None = None,
+        room: Callable[[], Awaitable[int]] | None = None,
     ) -> None:
         self.plan, self.options, self.model_name = planned.plan, planned.options, planned.model_name
         self.secrets = planned.plan.secrets()
@@ -47,7 +48,7 @@ class Service:
         self.lookups = Gate(_LOOKUPS, self.options.max_queue)
         self._metrics = Metrics(self.gate)
         self._hub = hub or Hub()
-        self._probes = probes or {}
+        self._probes, self._room = probes or {}, room
         self._name = uuid.uuid4().hex
         self.model = MeteredModel(model, self._metrics)
         self.agent = ServedAgent(planned, Services(self.model, retriever, self._hub), self._metrics)
@@ -78,10 +79,15 @@ class Service:
                     await self.report()
                 await asyncio.sleep(SILENCE_SECONDS / 5)
 
-        reporter = asyncio.create_task(keep_reporting())
+        async def fit() -> None:
+            if self._room:
+                await self.gate.narrow(await self._room())
+
+        tasks = [asyncio.create_task(work) for work in (keep_reporting(), fit())]
         try:
             yield
         finally:
-            reporter.cancel()
+            for task in tasks:
+                task.cancel()
             await self.agent.aclose()
             await self.model.aclose()

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.processes import answers, infer_command, run_infer, scripted_flags, wait_until
+from tests.support.tiny import SMALL
 
 QUERIES = [f"Query {number}" for number in range(40)]
 DFSDT = "--method", "DFS_woFilter_w2"
@@ -96,3 +97,16 @@ def test_the_embedded_ray_connects_and_listens_only_on_loopback(tmp_path):
     addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     assert len(addresses) > 20
     assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_the_driver_tries_a_chat_template_without_torch():
+    script = f"""
+import sys
+from engine.models.tokenizer import Tokenizer
+words, turns = Tokenizer({SMALL!r}), [{{"role": "user", "content": "Hello"}}]
+early = words.apply(turns), words.added_tokens
+assert "torch" not in sys.modules
+assert early == (words.hf.apply_chat_template(turns, add_generation_prompt=True, tokenize=False), words.added_tokens)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr

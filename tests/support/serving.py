@@ -74,6 +74,20 @@ class Guide:
         return _answer(json.loads(results[-1])["response"])
 
 
+class Frail:
+    """Its cache holds three searches, and the query `sicken` makes it fail its health check from then on."""
+
+    capacity, sick = 3, False
+
+    async def complete(self, request):
+        self.sick |= request.messages[1].content == "sicken"
+        return _answer(str(os.getpid()))
+
+    def check_health(self):
+        if self.sick:
+            raise RuntimeError("the script says so")
+
+
 def _answer(text):
     return said("Finish", return_type="give_answer", final_answer=text)
 

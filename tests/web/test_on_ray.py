@@ -72,3 +72,16 @@ def test_past_the_queues_limit_a_client_is_refused(client, tmp_path):
         marker.unlink()
         filler.join()
     assert [status for status, _ in replies] == [200] * CAPACITY
+
+
+def test_the_models_cache_bounds_the_searches_and_a_sick_replica_is_replaced(tmp_path):
+    flags = ["--backbone_model", f"{serving.__file__}:Frail", "--tools", serving.__file__, "--ray_address", "local"]
+    with command(tmp_path, "serve", *flags) as client:
+
+        def answering(text):
+            return client.post("/search", json={"text": text}).json()["answer"]
+
+        wait_until(lambda: client.get("/info").json()["limits"]["running"] == 3, 30)
+        first = answering("hello")
+        assert answering("sicken") == first
+        wait_until(lambda: answering("hello") != first, 60, pause=0.5)
