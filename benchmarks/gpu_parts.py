@@ -15,6 +15,7 @@ import transformers
 
 from benchmarks import tree_shapes
 from benchmarks.tree_shapes import Search
+from engine.models.local.attention import has_paged_kernel
 from engine.models.local.cache import PrefixCache
 from engine.models.local.generation import Generation, advance_together
 from engine.models.local.graphs import BUCKETS
@@ -115,12 +116,13 @@ def results(bench: Bench) -> dict:
             errors.append(_errors(plain, exact, prompt, reply))
         ours, theirs = np.max(errors, 0).tolist()
         close = equal == len(calls) and ours < 1e-3 if dtype == torch.float32 else ours <= 4 * theirs
+        expects_kernel = bench.device.type == "cuda" and dtype == torch.bfloat16 and has_paged_kernel()
         found[f"{kind}, {str(dtype).removeprefix('torch.')}"] = {
-            "ok": close and bool(runner.buckets),
+            "ok": close and bool(runner.buckets) and not (runner.limits and expects_kernel),
             "equal_replies": f"{equal} of {len(calls)}",
             "logprob_error": round(ours, 5),
             "generate_logprob_error": round(theirs, 5),
-            "gathered": bool(runner.limits),
+            "limits": runner.limits,
             "graphs": len(runner.buckets),
         }
     return {"ok": all(case["ok"] for case in found.values()), **found}

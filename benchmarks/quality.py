@@ -15,9 +15,9 @@ import torch
 from benchmarks.measuring import report, run_watched
 from benchmarks.workload import MODEL, Workload, add_data_flag, load_workload
 from engine.models.checkpoint import Checkpoint
-from engine.models.local.loading import load_model
-from engine.models.local.runner import Feed
 from engine.models.local.choice import choose_runner
+from engine.models.local.loading import load_model
+from engine.models.local.runner import Feed, State
 
 DEMOS = {"exact": [], "exact_without_speculation": ["--no_speculate"], "int8": ["--dtype", "int8"]}
 
@@ -29,7 +29,9 @@ def perplexity(workload: Workload, *, int8: bool) -> dict:
     loss, count = 0.0, 0
     for search in workload.searches:
         tokens = search[-1].prompt + search[-1].reply
-        state = runner.new_state(len(tokens))
+        pages = math.ceil(len(tokens) / runner.page_tokens)
+        runner.allocate(pages)
+        state = State(list(range(pages)))
         for start in range(0, len(tokens) - 1, runner.step_tokens):
             targets = tokens[start + 1 : start + 1 + runner.step_tokens]
             logits = runner.forward([Feed(state, tokens[start : start + len(targets)], len(targets))])

@@ -14,6 +14,7 @@ from engine.core.options import FILES, RUNNING, RaySettings, Texts, free
 from engine.core.terminal import progress
 from engine.models.loading import build_model
 from engine.models.plan import ModelPlan
+from engine.models.text import capacity_of
 from engine.retrieval.lookup import Corpus, Retriever
 
 DEFAULT_IN_FLIGHT = 16
@@ -70,7 +71,7 @@ def collect_seldom() -> None:
 
 def fitted(in_flight: int, model: Model | None) -> int:
     """No more than one replica's cache holds, since searches beyond that would evict each other's prefixes."""
-    return min(in_flight, getattr(model, "capacity", None) or in_flight)
+    return min(in_flight, capacity_of(model) or in_flight)
 
 
 class Host:

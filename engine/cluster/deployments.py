@@ -3,6 +3,7 @@
 import asyncio
 import io
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
@@ -18,12 +19,16 @@ from engine.cluster.session import PATIENT_PROXY, model_replicas, on_loopback, r
 from engine.core.concurrency import TryAgain, retrying
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
 from engine.core.model import Completion, Request, close
+from engine.core.terminal import tell_slowdown
 from engine.execution import collect_seldom
 from engine.models.loading import build_model
 from engine.models.plan import ModelPlan
+from engine.models.text import capacity_of
 from engine.web.options import Address, listen, origin
 
 _REPLICA_DEATHS = 3
+# For so long, a model replica that failed to load stays to tell why. Then it is replaced.
+_TELLING_SECONDS = 60
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 # Three failures in a row replace a replica. A model of the user's may keep the loop busy for long.
 _MODEL_HEALTH = {"health_check_period_s": 2, "health_check_timeout_s": 300}
@@ -167,11 +172,17 @@ class ModelReplica(Replica):
             self._model = build_model(plan, thread_share(replicas))
         except Exception as error:
             self.error = sendable(error)
+        self._tried = time.monotonic()
 
     async def capacity(self) -> int | None:
-        return getattr(self._model, "capacity", None)
+        return capacity_of(self._model)
+
+    async def slowdown(self) -> str | None:
+        return getattr(self._model, "slowdown", None)
 
     async def check_health(self) -> None:
+        if self.error and time.monotonic() - self._tried > _TELLING_SECONDS:
+            raise self.error
         if check := getattr(self._model, "check_health", None):
             await asyncio.to_thread(check)
 
@@ -211,6 +222,7 @@ def deployed_model(
     gpus, replicas = model_replicas(plan, asked)
     application = model_deployment(replicas=replicas, gpus=gpus, in_flight=in_flight).bind(plan, replicas)
     with running(application, name, clean_up=clean_up) as handle:
+        tell_slowdown(handle.slowdown.remote().result())
         yield ServedModel(handle, handle.capacity.remote().result())
 
 

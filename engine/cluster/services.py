@@ -20,6 +20,7 @@ from engine.cluster.retriever import ServedRetriever, embed_on_ray, retriever_de
 from engine.cluster.session import alive_nodes, model_replicas, ray_failures
 from engine.core.errors import InputError, ToolgroveError
 from engine.core.model import Model
+from engine.core.terminal import tell_slowdown
 from engine.execution import DEFAULT_IN_FLIGHT
 from engine.models.loading import build_model
 from engine.retrieval.lookup import Corpus
@@ -60,6 +61,7 @@ class AgentReplica(Replica):
             for name in ("model", "retriever")
             if name in parts
         }
+        self._model = parts.get("model")
         self._service = Service(
             planned,
             ServedModel(send_unasked(parts["model"])) if "model" in parts else build_model(planned.plan.model),
@@ -80,6 +82,9 @@ class AgentReplica(Replica):
         except ToolgroveError as error:
             return error
         return None
+
+    async def slowdown(self) -> str | None:
+        return await ask_replica(self._model.slowdown.remote, "the model") if self._model else None
 
 
 class HubReplica(Replica, Hub):
@@ -137,7 +142,8 @@ def served_agent(planned: ServicePlan, corpus: Corpus | None, *, embedded: bool)
         if corpus:
             embed = None if embedded else partial(embed_on_ray, options=corpus.options, address=address)
             stored = ray.put(corpus.index(embed))
-        with running(compose(planned, stored), NAME, route="/", clean_up=not embedded):
+        with running(compose(planned, stored), NAME, route="/", clean_up=not embedded) as agent:
+            tell_slowdown(agent.slowdown.remote().result())
             yield f"{url}/"
 
 

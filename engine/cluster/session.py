@@ -90,8 +90,11 @@ def _joined(address: str) -> Iterator[None]:
 def _embedded(model: ModelPlan | None, env: dict[str, str]) -> Iterator[None]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     needs_torch = bool(model and model.checkpoint and model.settings.runtime == "builtin")
+    # Serve's channels would go through the user's HTTP proxy, even on loopback.
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    direct = {"no_grpc_proxy": ",".join(filter(None, [exempt, "127.0.0.1"]))}
     with (
-        environment(**_LOOPBACK_ONLY, **_UNRECORDED, **_ON_DEMAND, **PATIENT_PROXY, **token),
+        environment(**_LOOPBACK_ONLY, **_UNRECORDED, **_ON_DEMAND, **PATIENT_PROXY, **token, **direct),
         one_machine(),
         fork_servers(env, model=needs_torch) as launcher,
     ):

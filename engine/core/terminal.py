@@ -23,6 +23,11 @@ def note(*lines: str) -> None:
     print(*(printable(without_keys(line)) for line in lines), sep="\n", file=sys.stderr, flush=True)
 
 
+def tell_slowdown(slowdown: str | None) -> None:
+    if slowdown:
+        note(f"The model runs in a slower way: {slowdown}")
+
+
 @contextmanager
 def progress(total: int, done: int = 0, *, hidden: bool) -> Iterator[Callable[[bool], None]]:
     """Show a bar on a terminal or in a notebook, and a plain line now and then in a log.

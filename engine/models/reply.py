@@ -1,19 +1,22 @@
 """One reply while it is being written, whoever chooses its tokens: how it fits the context, and when it ends."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 from engine.core.errors import ContextOverflow
 from engine.core.model import Tokens, Usage
 from engine.models.constraint import Constraint
 from engine.models.text import Reasoning, Text, TextRequest
-from engine.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from engine.models.tokenizer import Tokenizer
 
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 
-def _prompt_tokens(request: TextRequest, tokenizer: Tokenizer, context: int) -> list[int]:
+def _prompt_tokens(request: TextRequest, tokenizer: "Tokenizer", context: int) -> list[int]:
     if len(request.prompt) > context * _MAX_CHARACTERS_PER_TOKEN:
         raise ContextOverflow(f"the prompt has {len(request.prompt)} characters, far beyond the context")
     prompt = tokenizer.encode(request.prompt)
@@ -27,21 +30,15 @@ def _prompt_tokens(request: TextRequest, tokenizer: Tokenizer, context: int) -> 
 
 
 class Reply:
-    """`tokens` holds the prompt and what follows it so far. Raises `ContextOverflow` if the prompt is too long.
+    """`tokens` holds the prompt and what follows it so far, which starts with `lead`.
 
-    With `jump`, the tokens that the `constraint` leaves no choice about are added without being asked for.
+    `closing` are the tokens that end reasoning which has spent its budget. With `jump`, those that the `constraint`
+    leaves no choice about are added without being asked for.
     """
 
-    def __init__(
-        self,
-        request: TextRequest,
-        tokenizer: Tokenizer,
-        context: int,
-        end_tokens: Collection[int],
-        constraint: Constraint | None = None,
-        *,
-        jump: bool = True,
-    ) -> None:
+    @classmethod
+    def within(cls, context: int, request: TextRequest, tokenizer: "Tokenizer", **options: Any) -> Self:
+        """A reply that fits the context. Raises `ContextOverflow` if the prompt is too long for that."""
         prompt = _prompt_tokens(request, tokenizer, context)
         max_tokens = min(request.max_tokens, context - len(prompt))
         lead, closing = [], []
@@ -52,7 +49,25 @@ class Reply:
         if reasoning := request.reasoning:
             closing = tokenizer.hf.encode(reasoning.markers.close, add_special_tokens=False)
             room = context - len(prompt) - max_tokens - len(closing)
-            reasoning = replace(reasoning, tokens=min(reasoning.tokens, room)) if room >= 0 else None
+            fitted = replace(reasoning, tokens=min(reasoning.tokens, room)) if room >= 0 else None
+            request = replace(request, reasoning=fitted)
+        options |= {"max_tokens": max_tokens, "decode": tokenizer.decode, "lead": lead, "closing": closing}
+        return cls(request, prompt, **options)
+
+    def __init__(
+        self,
+        request: TextRequest,
+        prompt: list[int],
+        *,
+        max_tokens: int,
+        constraint: Constraint | None,
+        decode: Callable[[list[int]], str],
+        end_tokens: Collection[int],
+        lead: Sequence[int] = (),
+        closing: Sequence[int] = (),
+        jump: bool = True,
+    ) -> None:
+        reasoning = request.reasoning
         self.tokens = [*prompt, *lead]
         #: The most tokens that there can be, with all the reasoning.
         self.limit = len(prompt) + max_tokens + (reasoning.tokens + len(closing) if reasoning else 0)
@@ -65,7 +80,7 @@ class Reply:
         self._reasoning = reasoning
         self._closing = closing
         self._jump = jump
-        self._decode = tokenizer.decode
+        self._decode = decode
         self._end_tokens = end_tokens
         self._stop = () if constraint else request.stop
         self._stop_window = max((len(stop.encode()) + 1 for stop in self._stop), default=0)

@@ -8,6 +8,8 @@ from engine.models.text import TextRequest
 
 # What `generate` takes for a config that samples and names no `top_k`.
 _TOP_K = 50
+#: A lower temperature is greedy.
+COLDEST = 1e-6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,12 +28,14 @@ def sampling_for(request: TextRequest, config: Any) -> Sampling:
     own = max(own, RETRY_TEMPERATURE) if request.retry else own
     temperature = own if request.temperature is None else request.temperature
     penalty = float(config.repetition_penalty or 1)
+    if temperature < COLDEST:
+        return Sampling(repetition_penalty=penalty, temperature=0.0)
     # A `top_k` of 1 is another way to say greedy, which a retry must not be.
     if not config.do_sample or (config.top_k == 1 and request.retry):
         return Sampling(repetition_penalty=penalty, temperature=temperature)
     return Sampling(
         repetition_penalty=penalty,
-        top_k=_TOP_K if config.top_k is None else config.top_k,
+        top_k=_TOP_K if config.top_k is None else max(config.top_k, 0),
         temperature=temperature,
         top_p=config.top_p or 1.0,
         min_p=config.min_p or 0.0,

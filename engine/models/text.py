@@ -50,9 +50,20 @@ class Text:
 
 
 class TextBackend(Protocol):
-    """A backend may also have `aclose`, `capacity` and `check_health`, as `Hosted` describes them."""
+    """A backend may also have `aclose`, `capacity`, `slowdown` and `check_health`, as `Hosted` describes them."""
 
     async def generate(self, request: TextRequest) -> Text: ...
+
+
+def searches_in(tokens: int, context: int) -> int:
+    """How many searches a paged cache of so many tokens holds. Those of ToolBench's sample trees take about 3,000."""
+    return tokens // min(context, 4096)
+
+
+def capacity_of(model: object) -> int | None:
+    """A model of the user's may mean something else by the name."""
+    capacity = getattr(model, "capacity", None)
+    return capacity if isinstance(capacity, int) and capacity > 0 else None
 
 
 class Hosted:
@@ -63,7 +74,12 @@ class Hosted:
     @property
     def capacity(self) -> int | None:
         """How many searches the cache or the slots hold at once, if that is known."""
-        return getattr(self._inner, "capacity", None)
+        return capacity_of(self._inner)
+
+    @property
+    def slowdown(self) -> str | None:
+        """Why the model runs in a slower way than it might, if it does."""
+        return getattr(self._inner, "slowdown", None)
 
     def check_health(self) -> None:
         """Raises if the backend is sick beyond its own repair."""

@@ -14,7 +14,8 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from engine.core.errors import InputError, one_line
 from engine.core.tools import derive_seed
 from engine.models.checkpoint import on_disk, write_card
-from engine.models.local.loading import load_config, load_weights
+from engine.models.context import load_config
+from engine.models.local.loading import load_weights
 from engine.models.tokenizer import loading
 from engine.training.deepspeed_internals import skip_shared_memory_backend
 from engine.training.output import CHECKPOINTS

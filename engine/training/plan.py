@@ -10,7 +10,7 @@ from engine.core.files import read_object
 from engine.data.rows import Header, digest, read_header
 from engine.formats.pack import Pack, load_pack
 from engine.models.checkpoint import ADAPTER, Card, Checkpoint, base_model, fingerprint, placed, read_card
-from engine.models.local.loading import load_config
+from engine.models.context import load_config
 from engine.models.plan import DEFAULT_CONTEXT
 from engine.training.output import TrainingFolder
 from engine.training.samples import Tokenising, TrainingData

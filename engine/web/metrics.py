@@ -31,6 +31,7 @@ class Metrics:
             Gauge(f"toolgrove_{name}", about, registry=registry).set_function(read)
         self.errors = counter("errors", "Requests that were refused or failed", "status")
         self._searches = counter("searches", "Searches, by how they ended", "stop")
+        self._runs = counter("runner_calls", "Calls of a local model, by its runner and what slows that", "runner")
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not")
         self._cached = counter("cache_hit_tokens", "Prompt tokens that the prefix cache held")
         self._generated = counter("completion_tokens", "Generated tokens")
@@ -48,6 +49,8 @@ class Metrics:
         self._search_seconds.observe(seconds)
 
     def completed(self, completion: Completion, seconds: float) -> None:
+        if completion.runner:
+            self._runs.labels(completion.runner).inc()
         self._prompt.inc(completion.usage.prompt)
         self._cached.inc(completion.usage.cached)
         self._generated.inc(completion.usage.completion)

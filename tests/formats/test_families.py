@@ -12,7 +12,8 @@ from engine.formats.dialects import DIALECTS, parse_calls
 from engine.formats.native import Native, NoTools
 from engine.inference.plan import Settings
 from engine.models.constraint import Grammars
-from engine.models.local.generation import Generation, Sampler
+from engine.models.local.generation import Generation
+from engine.models.local.sampling import Sampler
 from engine.models.plan import plan_prompts
 from engine.models.text import TextModel, TextRequest
 from tests.support.scripted import Texts

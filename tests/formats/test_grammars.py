@@ -15,7 +15,8 @@ from engine.inference.plan import Settings
 from engine.inference.sources import plan_tools
 from engine.inference.tasks import resolve_tasks
 from engine.models.constraint import Grammars
-from engine.models.local.generation import Generation, Sampler
+from engine.models.local.generation import Generation
+from engine.models.local.sampling import Sampler
 from engine.models.text import TextRequest
 from engine.toolbench.queries import read_queries
 from tests.support.scripted import tide

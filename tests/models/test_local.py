@@ -194,7 +194,7 @@ def test_cancelling_frees_the_cache_and_a_failed_step_spares_later_requests(llam
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])
-def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(tmp_path, architecture):
+def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(tmp_path, architecture, capsys):
     path = save_tiny(tmp_path, architecture)
 
     async def main():
@@ -214,16 +214,42 @@ def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(tmp_path, archite
 
     assert_equal_to_generate(walks := asyncio.run(main()), plain_model(path), 3)
     assert "memory ran out" in walks[0][0][1].runner
+    assert capsys.readouterr().err.count("memory ran out") == 1
 
 
-def test_a_model_whose_steps_keep_failing_is_sick(llama):
+@pytest.mark.parametrize("architecture", ["bloom", "gemma2"])
+@pytest.mark.parametrize("failing_step", [0, 1])
+def test_a_models_own_cache_forgets_a_step_that_ran_out_of_memory_after_it(tmp_path, architecture, failing_step):
+    path = save_tiny(tmp_path, architecture)
+
+    async def main():
+        async with running(path) as runtime:
+            forward, wide = runtime.runner.forward, []
+
+            def scarce(feeds):
+                logits = forward(feeds)
+                wide.extend([feeds] * (len(feeds) > 1))
+                if len(feeds) > 1 and len(wide) == failing_step + 1:
+                    raise torch.OutOfMemoryError
+                return logits
+
+            runtime.runner.forward = scarce
+            return await asyncio.gather(*(walk(runtime, query, query, 6) for query in ("Tide?", "Depth?", "Ferry?")))
+
+    assert_equal_to_generate(walks := asyncio.run(main()), plain_model(path), 6)
+    assert "memory ran out" in walks[0][-1][1].runner
+
+
+@pytest.mark.parametrize("failing", ["forward", "inherit"])
+def test_a_model_whose_steps_keep_failing_is_sick(llama, failing):
     async def main():
         async with running(llama) as runtime:
-            runtime.runner.forward = lambda feeds: torch.ones(2) @ torch.ones(3)
+            await runtime.generate(TextRequest(prompt="Go to sea", max_tokens=2))
+            setattr(runtime.runner, failing, lambda *arguments: torch.ones(2) @ torch.ones(3))
             for _ in range(3):
                 runtime.check_health()
                 with pytest.raises(RuntimeError):
-                    await runtime.generate(TextRequest(prompt="Go", max_tokens=2))
+                    await runtime.generate(TextRequest(prompt="Go to port", max_tokens=2))
             with pytest.raises(Outage, match="last 3 steps failed"):
                 runtime.check_health()
 

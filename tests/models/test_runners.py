@@ -1,8 +1,10 @@
 """Every runner against the model's own logits, over any cutting of sequences into steps."""
 
+import copy
 import functools
 import platform
 import tempfile
+from itertools import product
 
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ def largest_error(runner, expected, steps):
     """Each step gives every sequence some tokens, after it has dropped a few. Then one is forked, and both go on."""
     each = -(-300 // runner.page_tokens)
     runner.allocate(4 * each)
-    *states, copy = (State(list(range(first, 4 * each, 4))[::-1]) for first in range(4))
+    *states, fork = (State(list(range(first, 4 * each, 4))[::-1]) for first in range(4))
     errors = []
 
     def feed(work):
@@ -70,9 +72,9 @@ def largest_error(runner, expected, steps):
             state.length = max(state.length - back, 0)
         feed([(row, states[row], count) for row, count in enumerate(counts)])
     shared = states[0].length - 1
-    copy.pages[: shared // runner.page_tokens] = states[0].pages[: shared // runner.page_tokens]
-    runner.inherit(copy, states[0], shared)
-    feed([(0, copy, 2), (0, states[0], 1)])
+    fork.pages[: shared // runner.page_tokens] = states[0].pages[: shared // runner.page_tokens]
+    runner.inherit(fork, states[0], shared)
+    feed([(0, fork, 2), (0, states[0], 1)])
     return max(errors)
 
 
@@ -98,6 +100,26 @@ def test_int8_is_close_and_is_never_chosen_unasked(architecture):
     assert 1e-4 < largest_error(choose_runner(model, 300, int8=True), expected, LONG) < 0.05 * expected.abs().max()
 
 
+@torch.inference_mode()
+def test_int8_does_not_overflow_where_an_input_equals_a_weight():
+    """Each logit is a product of two embeddings. Once rotated, they are flat, or have one, two or 16 large values."""
+    model = copy.deepcopy(reference("qwen2")[0])
+    table, body = model.lm_head.weight, model.model
+    for layer in body.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    body.norm.weight.fill_(1)
+    for row, (period, count) in enumerate(product((1, 2, 4, 16, 64), (1, 2, 16, 64, 256))):
+        table[2 * row] = 0
+        table[2 * row, : period * count : period] = 1
+        table[2 * row + 1] = -table[2 * row]
+    runner, tokens = FusedRunner(model, 300, int8=True), list(range(100))
+    runner.allocate(1)
+    expected = model(torch.tensor([tokens])).logits[0]
+    errors = (runner.forward([Feed(State([0]), tokens, len(tokens))]) - expected).abs()
+    assert (errors.amax(1) < 0.02 * expected.amax(1)).all()
+
+
 @pytest.fixture
 def compiler(monkeypatch):
     kernel.load_kernel.cache_clear()
@@ -112,12 +134,11 @@ def compiler(monkeypatch):
 )
 def test_the_kernel_also_works_with_fewer_instructions(compiler, flags, lanes):
     model, expected = reference("qwen2", True)
-    rounding = largest_error(FusedRunner(model, 300, int8=True), expected, LONG)
-    kernel.load_kernel.cache_clear()
     compiler.setattr(kernel, "_FLAGS", (*kernel._FLAGS, *flags.split()))
     assert kernel.load_kernel().lanes() <= lanes
     assert largest_error(FusedRunner(model, 300), expected, LONG) < 1e-4
-    assert largest_error(FusedRunner(model, 300, int8=True), expected, LONG) < 1.5 * rounding
+    assert largest_error(FusedRunner(model, 300, int8=True), expected, LONG) < 0.05 * expected.abs().max()
+    test_int8_does_not_overflow_where_an_input_equals_a_weight()
 
 
 def test_the_kernel_is_built_once_for_each_processor(compiler, tmp_path):

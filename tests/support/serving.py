@@ -77,7 +77,7 @@ class Guide:
 class Frail:
     """Its cache holds three searches, and the query `sicken` makes it fail its health check from then on."""
 
-    capacity, sick = 3, False
+    capacity, slowdown, sick = 3, "it is frail", False
 
     async def complete(self, request):
         self.sick |= request.messages[1].content == "sicken"
@@ -131,7 +131,8 @@ def command(folder, *words, seconds=240):
         while "Serving http" not in log.read_text():
             assert child.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        with httpx.Client(base_url=log.read_text().partition("Serving ")[2].split()[0], timeout=120) as client:
+        url = log.read_text().partition("Serving ")[2].split()[0]
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
             yield client
     finally:
         child.terminate()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -74,7 +75,11 @@ def test_past_the_queues_limit_a_client_is_refused(client, tmp_path):
     assert [status for status, _ in replies] == [200] * CAPACITY
 
 
-def test_the_models_cache_bounds_the_searches_and_a_sick_replica_is_replaced(tmp_path):
+def test_the_models_cache_bounds_the_searches_and_a_sick_replica_is_replaced(tmp_path, monkeypatch):
+    """The user's proxy refuses every connection, and none of Serve's own traffic may go there."""
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    monkeypatch.setenv("no_proxy", "")
     flags = ["--backbone_model", f"{serving.__file__}:Frail", "--tools", serving.__file__, "--ray_address", "local"]
     with command(tmp_path, "serve", *flags) as client:
 
@@ -83,5 +88,6 @@ def test_the_models_cache_bounds_the_searches_and_a_sick_replica_is_replaced(tmp
 
         wait_until(lambda: client.get("/info").json()["limits"]["running"] == 3, 30)
         first = answering("hello")
+        assert "slower way: it is frail" in (tmp_path / "server.log").read_text()
         assert answering("sicken") == first
         wait_until(lambda: answering("hello") != first, 60, pause=0.5)

@@ -143,9 +143,13 @@ def in_groups(feeds: Sequence[Feed], *, together: bool) -> list[Shape]:
     return groups
 
 
+def has_paged_kernel() -> bool:
+    return "block_table" in inspect.signature(varlen_attn).parameters
+
+
 def kernel_fault(layers: Iterable[Heads], device: torch.device) -> str | None:
     """Why the kernel cannot serve these layers, if so. Its rules vary with the GPU and the build, so it is tried."""
-    if "block_table" not in inspect.signature(varlen_attn).parameters:
+    if not has_paged_kernel():
         return f"torch {torch.__version__} has no attention over pages"
     random = torch.Generator().manual_seed(0)
     states = State([2, 0], PAGE_TOKENS + 9), State([1], 4), State([3, 4], PAGE_TOKENS - 2)

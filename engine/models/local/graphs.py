@@ -14,6 +14,8 @@ from engine.models.local.runner import Feed
 
 #: The tokens of a step. Larger steps keep the GPU busy for longer than their launches take.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# A token that goes alone reads all its keys for itself.
+_MAX_TOKENS_ALONE = 64
 
 
 class Graphs:
@@ -44,9 +46,10 @@ class Graphs:
             self._buckets[shape] = numbers, capture(replay) if capture else replay
 
     def run(self, feeds: Sequence[Feed], needed: Shape) -> torch.Tensor | None:
-        """None if no bucket is large enough."""
+        """None if no bucket is large enough, or if it would cut a long prompt into sequences of one token."""
         for shape, (numbers, replay) in reversed(self._buckets.items()):
-            if needed.tokens <= shape.tokens and needed.max_k <= shape.max_k:
+            cuts_prompt = shape.max_q == 1 and needed.max_q > _MAX_TOKENS_ALONE
+            if needed.tokens <= shape.tokens and needed.max_k <= shape.max_k and not cuts_prompt:
                 upload(lay_out(feeds, shape, self._spare), numbers.device, numbers)
                 replay()
                 return self._logits[: needed.logits].clone()

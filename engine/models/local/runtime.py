@@ -11,21 +11,20 @@ from typing import Any
 
 import torch
 
-from engine.core.errors import ContextOverflow, InputError, Outage
+from engine.core.errors import InputError, Outage
+from engine.core.terminal import tell_slowdown
 from engine.models.constraint import Grammars
 from engine.models.local.cache import PrefixCache
 from engine.models.local.choice import choose_runner
 from engine.models.local.fused.kernel import load_kernel
-from engine.models.local.generation import Generation, Sampler
+from engine.models.local.generation import Generation
 from engine.models.local.loading import default_cache_bytes
+from engine.models.local.sampling import Sampler
 from engine.models.local.scheduler import Scheduler
-from engine.models.text import Text, TextRequest
+from engine.models.sampling import end_tokens
+from engine.models.text import Text, TextRequest, searches_in
 from engine.models.tokenizer import Tokenizer
 
-# No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
-_MAX_CHARACTERS_PER_TOKEN = 64
-#: What one search is taken to hold in the cache. Those of ToolBench's sample trees hold about 3,000.
-_SEARCH_TOKENS = 4096
 #: A recurrent model's tokens take no memory, and would have no end of pages.
 _MAX_CACHE_TOKENS = 1 << 23
 _SICK_FAILURES, _SICK_SECONDS = 3, 900
@@ -84,6 +83,7 @@ class LocalRuntime:
         self._thread = threading.Thread(target=run, name="toolgrove-model", daemon=True)
         self._thread.start()
         ready.result()
+        tell_slowdown(self.slowdown)
 
     def _start(self, model: Any, context: int, cache_bytes: int | None, int8: bool) -> None:
         self.runner = choose_runner(model, context, int8=int8)
@@ -98,15 +98,13 @@ class LocalRuntime:
             )
         try:
             self.cache = PrefixCache(self.runner, pages)
-        except (OSError, torch.OutOfMemoryError):
+        except (MemoryError, torch.OutOfMemoryError):
             raise InputError(f"there is no room for a cache of {size / 2**30:.3g} GiB; lower --cache_gb") from None
-        self.capacity = bound // min(context, _SEARCH_TOKENS)
+        self.capacity = searches_in(bound, context)
         self._context = context
         self._vocabulary = model.config.get_text_config().vocab_size
         self._decoding = model.generation_config
-        ends = getattr(model.generation_config, "eos_token_id", None)
-        ends = [self._tokenizer.hf.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        self._end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
+        self._end_tokens = end_tokens(self._tokenizer.hf, self._decoding)
 
     async def generate(self, request: TextRequest) -> Text:
         """Cancelling the call frees the request's place in the batch and in the cache."""
@@ -116,11 +114,14 @@ class LocalRuntime:
         self._inbox.put(generation)
         return replace(await asyncio.wrap_future(generation.future), runner=self._describe())
 
+    @property
+    def slowdown(self) -> str | None:
+        return "; ".join(self.runner.limits + ["memory ran out, so steps are smaller"] * self._scheduler.shrunk) or None
+
     def _describe(self) -> str:
         """The runner's name, with whatever slows it."""
-        limits = self.runner.limits + ["memory ran out, so steps are smaller"] * self._scheduler.shrunk
         name = type(self.runner).__name__.removesuffix("Runner").lower()
-        return f"{name} ({'; '.join(limits)})" if limits else name
+        return f"{name} ({self.slowdown})" if self.slowdown else name
 
     def check_health(self) -> None:
         """After some faults of a GPU, every later step of the process fails or hangs."""
@@ -133,37 +134,14 @@ class LocalRuntime:
             raise Outage(f"one step of the model has taken over {_SICK_SECONDS} s")
 
     def _prepare(self, request: TextRequest) -> Generation:
-        if len(request.prompt) > self._context * _MAX_CHARACTERS_PER_TOKEN:
-            raise ContextOverflow(f"the prompt has {len(request.prompt)} characters, far beyond the context")
-        prompt = self._tokenizer.encode(request.prompt)
-        reserved = min(request.max_tokens, self._context // 4)
-        if len(prompt) + reserved > self._context:
-            raise ContextOverflow(
-                f"the prompt has {len(prompt)} tokens and the reply needs {reserved}, but the context is "
-                f"{self._context}; offer fewer tools or raise --max_sequence_length"
-            )
         if request.grammar and self._grammars is None:
             self._grammars = Grammars(self._tokenizer.hf, self._vocabulary, self._end_tokens)
-        max_tokens = min(request.max_tokens, self._context - len(prompt))
-        lead, closing = [], []
-        if request.lead:
-            # Half of the reply's tokens are left for the calls.
-            whole = self._tokenizer.encode(request.prompt + request.lead)
-            prompt, lead = whole[: len(prompt)], whole[len(prompt) :][: max_tokens // 2]
-        if reasoning := request.reasoning:
-            closing = self._tokenizer.hf.encode(reasoning.markers.close, add_special_tokens=False)
-            room = self._context - len(prompt) - max_tokens - len(closing)
-            fitted = replace(reasoning, tokens=min(reasoning.tokens, room)) if room >= 0 else None
-            request = replace(request, reasoning=fitted)
-        return Generation(
+        return Generation.within(
+            self._context,
             request,
-            prompt,
-            max_tokens=max_tokens,
+            self._tokenizer,
             sampler=Sampler(request, self._decoding),
-            lead=lead,
-            closing=closing,
             constraint=self._grammars.start(request.grammar) if request.grammar and self._grammars else None,
-            decode=self._tokenizer.decode,
             end_tokens=self._end_tokens,
         )
 
@@ -175,9 +153,11 @@ class LocalRuntime:
                 if generation is None:
                     return
                 scheduler.waiting.append(generation)
-            self._stepping_since = time.monotonic()
+            self._stepping_since, shrunk = time.monotonic(), scheduler.shrunk
             scheduler.step()
             self._stepping_since = None
+            if scheduler.shrunk and not shrunk:
+                tell_slowdown(self.slowdown)
 
     async def aclose(self) -> None:
         self._inbox.put(None)

@@ -13,35 +13,24 @@ import numpy as np
 import torch
 import transformers
 
-from engine.core.model import RETRY_TEMPERATURE
 from engine.core.tools import derive_seed
 from engine.models.local.layout import upload
+from engine.models.sampling import COLDEST, sampling_for
 from engine.models.text import TextRequest
 
 #: What is chosen from logits that are not numbers.
 NO_TOKEN = -1
-# What `generate` takes for a config that samples and names no `top_k`.
-_TOP_K = 50
 # The weight of the likeliest token. Millions of these add up within 64 bits.
 _UNIT = 2.0**40
-_COLDEST = 1e-6
 
 
 class Sampler:
     """The request's temperature overrules the config's. A choice depends on its seed and on the token's place."""
 
     def __init__(self, request: TextRequest, config: Any = None) -> None:
-        config = config or transformers.GenerationConfig()
-        own = (1.0 if config.temperature is None else config.temperature) if config.do_sample else 0.0
-        own = max(own, RETRY_TEMPERATURE) if request.retry else own
-        temperature = own if request.temperature is None else request.temperature
-        self.temperature = temperature if temperature >= _COLDEST else 0.0
-        self.penalty = float(config.repetition_penalty or 1)
-        self.top_k, self.top_p, self.min_p = 0, 1.0, 0.0
-        # A `top_k` of 1 is another way to say greedy, which a retry must not be.
-        if self.temperature and config.do_sample and not (config.top_k == 1 and request.retry):
-            self.top_k = _TOP_K if config.top_k is None else max(config.top_k, 0)
-            self.top_p, self.min_p = config.top_p or 1.0, config.min_p or 0.0
+        how = sampling_for(request, config or transformers.GenerationConfig())
+        self.temperature, self.penalty = how.temperature, how.repetition_penalty
+        self.top_k, self.top_p, self.min_p = how.top_k, how.top_p, how.min_p
         self._seed = request.seed
         self._seen, self._noted = np.zeros(0, bool), 0
 
@@ -127,7 +116,7 @@ def choose_all(rows: Sequence[Row], logits: torch.Tensor, *, logprobs: bool) -> 
 def _sample(scores: torch.Tensor, top: torch.Tensor, settings: torch.Tensor, count: int) -> torch.Tensor:
     """Every index stays in range whatever the scores, since a GPU does not recover from one that is not."""
     _, temperature, ranked, top_p, min_p, draw = settings.split(1, 1)
-    temperature = temperature.float().clamp(min=_COLDEST)
+    temperature = temperature.float().clamp(min=COLDEST)
 
     def weigh(scores: torch.Tensor) -> torch.Tensor:
         return (scores - top).div_(temperature).exp_().mul_(_UNIT).long()

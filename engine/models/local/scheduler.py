@@ -55,7 +55,7 @@ class Scheduler:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) and tokens > 1:
                 self._room = tokens // 2
                 for feed, length in zip(batch.values(), lengths, strict=True):
-                    feed.state.length = min(feed.state.length, length)
+                    feed.state.length = min(feed.state.length, length) if self._runner.rewinds else 0
                 return
             self.failures += 1
             for generation in batch:
@@ -91,6 +91,7 @@ class Scheduler:
                 try:
                     slot = self._cache.acquire(generation.reusable, generation.limit)
                 except Exception as error:
+                    self.failures += 1
                     self._fail(generation, error)
                     continue
                 if slot is None:

@@ -51,12 +51,14 @@ class StockRunner:
         except Exception:
             # Some layers of some caches have grown, so all start again.
             for feed in feeds:
-                feed.state.own, feed.state.length = None, 0
+                feed.state.length = 0
             raise
 
     def _feed(self, feed: Feed) -> torch.Tensor:
         state = feed.state
-        if self.rewinds and state.length and (extra := state.own.get_seq_length() - state.length):
+        if not state.length:
+            state.own = None
+        elif self.rewinds and (extra := state.own.get_seq_length() - state.length):
             state.own.crop(-extra)
         # Recurrent layers continue from a cache one token at a time.
         parts = [feed.tokens] if self.rewinds or not state.length else [[token] for token in feed.tokens]

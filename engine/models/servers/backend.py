@@ -60,7 +60,8 @@ class ServerBackend:
             self._grammars = Grammars(program.tokenizer.hf, program.config.vocab_size, program.end_tokens)
         constraint = self._grammars.start(request.grammar) if request.grammar and self._grammars else None
         sent = request.grammar if program.takes_grammars else None
-        reply = Reply(request, program.tokenizer, program.context, program.end_tokens, constraint, jump=not sent)
+        options = {"constraint": constraint, "end_tokens": program.end_tokens, "jump": not sent}
+        reply = Reply.within(program.context, request, program.tokenizer, **options)
         sampling, seeds = sampling_for(request, self._decoding), random.Random(request.seed)
         run, allowed, cached = _FIRST_RUN, None, None
         while not reply.done:

@@ -37,12 +37,15 @@ class LlamaServer(Program):
         return [*model, *self._devices(), *(self._rope() if self.overrides else ()), *fixed]
 
     def _slots(self) -> int:
+        need = self.context * self.bytes_per_token
+        room = self.cache_bytes or psutil.virtual_memory().available // 4
+        slots = min(room // need, self.settings.max_batch_size)
         if not self.cache_bytes:
-            fitting = self.searches_in(psutil.virtual_memory().available // 4 // self.bytes_per_token)
-            return min(max(fitting, 1), _DEFAULT_SLOTS)
-        if not (slots := self.searches_in(self.cache_bytes // self.bytes_per_token)):
-            need = self.context * self.bytes_per_token / 2**30
-            raise InputError(f"one context needs {need:.3g} GiB; raise --cache_gb, or lower --max_sequence_length")
+            return min(max(slots, 1), _DEFAULT_SLOTS)
+        if not slots:
+            raise InputError(
+                f"one context needs {need / 2**30:.3g} GiB; raise --cache_gb, or lower --max_sequence_length"
+            )
         return slots
 
     def _devices(self) -> list[str]:

@@ -33,8 +33,8 @@ _KEPT_LINES = 1000
 _PRIVATE = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
+    "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
 }
 # vLLM's last exceptions only point to the "root cause" above them.
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): (?!.*root cause).*")

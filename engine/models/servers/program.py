@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.models.sampling import Sampling
 from engine.models.settings import ModelSettings
+from engine.models.text import searches_in
 from engine.models.tokenizer import Tokenizer
 
 #: The names under which a server knows the model and its adapter.
@@ -102,7 +103,7 @@ class Program(ABC):
         return 2 * size * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
 
     def searches_in(self, tokens: int) -> int:
-        return min(tokens // self.context, self.settings.max_batch_size)
+        return min(searches_in(tokens, self.context), self.settings.max_batch_size)
 
 
 def flags(**values: object) -> list[str]:

@@ -68,7 +68,7 @@ INLINE void weigh(long format, const vec *scores, const vec *shares, float unit,
     vec fade = pick(soft->largest < largest, lesser, splat(1)), gain = pick(base < largest, lesser, splat(1));
     UNROLLED for (int i = 0; i < PAGE / LANES; i++) {
         vec weight = exponential(scores[i] - base, is_whole(format));
-        char *to = weights.inputs + (i / GROUP_VECTORS * weights.count + row) * GROUP * input_bytes(format);
+        char *to = weights.inputs + (i / GROUP_VECTORS * weights.count + row) * group_bytes(format);
         if (is_whole(format)) ((words *)to)[i % GROUP_VECTORS] = __builtin_convertvector((ivec)(weight * shares[i] + ROUNDER), words);
         else ((vec *)to)[i % GROUP_VECTORS] = weight;
         sum += weight;

@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include "vectors.h"
+#include "runs.h"
 #include "formats.h"
 #include "tiles.h"
 #include "layout.h"

@@ -17,15 +17,17 @@
 enum { FLOAT32, BFLOAT16, WORDS, BYTES };
 
 typedef struct {
-    char *inputs; // [group][row][GROUP]
+    char *inputs; // [group][row], each a `group_bytes` long: the inputs, and then the start of each run.
     float *units; // [group][row], at the first group of each stretch.
     long count;
 } Rows;
 
-#define ROUNDED (BYTE_PRODUCTS ? BYTES : WORDS) // The fastest format on this processor.
+#define ROUNDED (LANES >= 8 ? BYTES : WORDS) // The fastest format on this processor.
 
 INLINE int is_whole(long format) { return format >= WORDS; }
+INLINE int has_runs(long format) { return format == BYTES && !VNNI; }
 INLINE long input_bytes(long format) { return format == BYTES ? 1 : format == WORDS ? 2 : 4; }
+INLINE long group_bytes(long format) { return GROUP * input_bytes(format) + has_runs(format) * GROUP / RUN * sizeof(bits); }
 INLINE long weight_bytes(long format) { return format == FLOAT32 ? 4 : format == BFLOAT16 ? 2 : 1; }
 INLINE long panel_bytes(long format, long inputs) { return pieces(inputs, GROUP) * GROUP * PANEL * weight_bytes(format); }
 
@@ -72,6 +74,12 @@ INLINE float largest_magnitude(const vec *x, long count) {
     return greatest(larger(even, odd))[0];
 }
 
+// The value of one level, when `count` vectors are stored as inputs.
+INLINE float input_unit(long format, const vec *x, long count) {
+    if (has_runs(format)) return unit_for_runs(x, count, INPUT_PAIR_LENGTH);
+    return is_whole(format) ? largest_magnitude(x, count) * (format == BYTES ? 1.f / 127 : 1.f / 32767) : 1;
+}
+
 // Store a row. Returns how much too large each of its products will be, for what was added to the weights.
 INLINE float put_row(long format, Rows rows, long row, const float *given, long size) {
     long groups = pieces(size, GROUP);
@@ -79,15 +87,17 @@ INLINE float put_row(long format, Rows rows, long row, const float *given, long 
     read_row(format, given, size, values);
     for (long first = 0, count; first < groups; first += count) {
         count = stretch_of(groups - first);
-        float unit = is_whole(format) ? largest_magnitude(x, count * GROUP_VECTORS) * (format == BYTES ? 1.f / 127 : 1.f / 32767) : 1;
+        float unit = input_unit(format, x, count * GROUP_VECTORS);
         ivec sum = {0};
         for (long group = first; group < first + count; group++, x += GROUP_VECTORS) {
-            char *to = rows.inputs + (group * rows.count + row) * GROUP * input_bytes(format);
+            char *to = rows.inputs + (group * rows.count + row) * group_bytes(format);
             UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
                 ivec levels = (ivec)(x[i] * (1 / unit) + ROUNDER);
                 if (format == BYTES) ((bytes *)to)[i] = __builtin_convertvector(levels, bytes), sum += levels - (ivec)splat(ROUNDER);
                 else if (format == WORDS) ((words *)to)[i] = __builtin_convertvector(levels, words);
                 else ((vec *)to)[i] = x[i];
+                if (has_runs(format) && (i + 1) % RUN_VECTORS == 0)
+                    ((bits *)(to + GROUP))[i / RUN_VECTORS] = run_start(__builtin_convertvector(sum, vec)), sum = (ivec){0};
             }
         }
         rows.units[first * rows.count + row] = unit;
@@ -109,6 +119,7 @@ INLINE void put_weight(long format, char *panel, unsigned long k, unsigned long 
 
 // The value of one level, when `size` values are stored as weights.
 INLINE float unit_of(long format, const float *x, long size) {
+    if (has_runs(format)) return unit_for_runs((const vec *)x, size / LANES, WEIGHT_PAIR_LENGTH);
     return is_whole(format) ? largest_magnitude((const vec *)x, size / LANES) / 127 : 1;
 }
 

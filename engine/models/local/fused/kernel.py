@@ -108,7 +108,10 @@ def _compile(*arguments: str) -> bytes:
 
 def huge_zeros(size: int) -> np.ndarray:
     """So many bytes, which take no memory until they are used."""
-    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"there is no room for {size} bytes") from error
     # Only Linux takes the advice, and only if it was built to.
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -17,9 +17,9 @@
 #endif
 
 #if (LANES == 16 && defined(__AVX512VNNI__)) || (LANES == 8 && defined(__AVXVNNI__))
-#define BYTE_PRODUCTS 1
+#define VNNI 1
 #else
-#define BYTE_PRODUCTS 0
+#define VNNI 0
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -37,6 +37,7 @@ INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long pieces(long count, long size) { return (count + size - 1) / size; }
 INLINE vec pick(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE ivec spread(const bits *word) { return (ivec){0} + *word; }
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & 0x7fffffff); }
 
 INLINE vec larger(vec a, vec b) {
@@ -94,9 +95,9 @@ INLINE vec exponential(vec x, int rough) {
 
 // In each lane, add two products of 16-bit integers. With the intrinsics, GCC copies the sum at every use.
 INLINE ivec add_word_products(ivec sum, ivec a, ivec b) {
-#if BYTE_PRODUCTS && LANES == 16
+#if VNNI && LANES == 16
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif BYTE_PRODUCTS
+#elif VNNI
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #elif LANES == 16
     __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
@@ -108,12 +109,16 @@ INLINE ivec add_word_products(ivec sum, ivec a, ivec b) {
     return sum;
 }
 
-// In each lane, add four products of a signed byte of `a` and an unsigned one of `b`. It needs BYTE_PRODUCTS.
+// In each lane, add four products of a signed byte of `a` and an unsigned one of `b`. It needs AVX2.
+// Without VNNI, each half of a lane adds two of them, and wraps around at 16 bits.
 INLINE ivec add_byte_products(ivec sum, ivec a, ivec b) {
-#if BYTE_PRODUCTS && LANES == 16
+#if VNNI && LANES == 16
     __asm__("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif BYTE_PRODUCTS
+#elif VNNI
     __asm__("%{vex%} vpdpbusd %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif LANES >= 8
+    ivec products;
+    __asm__("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(a), "v"(b));
 #endif
     return sum;
 }
