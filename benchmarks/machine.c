@@ -58,14 +58,15 @@ RATE(float32, Floats, 2 * BYTES / 4, sum + a * b)
 RATE(bfloat16, Floats, 2 * BYTES / 2, _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b))
 #endif
 
+// Without VNNI, the fastest way to sum products of bytes is in 16 bits.
 #if defined(__AVX512VNNI__)
 RATE(int8, Integers, 2 * BYTES, _mm512_dpbusd_epi32(sum, a, b))
 #elif defined(__AVX512BW__)
-RATE(int8, Integers, 2 * BYTES, _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), b)))
+RATE(int8, Integers, 2 * BYTES, _mm512_add_epi16(sum, _mm512_maddubs_epi16(a, b)))
 #elif defined(__AVXVNNI__)
 RATE(int8, Integers, 2 * BYTES, _mm256_dpbusd_avx_epi32(sum, a, b))
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-RATE(int8, Integers, 2 * BYTES, _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), b)))
+RATE(int8, Integers, 2 * BYTES, _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b)))
 #endif
 
 int vector_bits(void) { return 8 * BYTES; }
