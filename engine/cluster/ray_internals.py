@@ -1,14 +1,20 @@
 """Every use of Ray's private and experimental names. `pyproject.toml` bounds Ray to the versions that have them."""
 
+import asyncio
+import functools
 import importlib
 import os
+import pickle
 import shlex
 import socket
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+import ray
 
 from engine.core.errors import private_name
 
@@ -88,13 +94,30 @@ def prompt_polling() -> AbstractContextManager[None]:
     return _replaced(importlib.import_module("ray.serve._private.client"), "CLIENT_POLLING_INTERVAL_S", 0.05)
 
 
-def send_unasked(handle: Any) -> Any:
-    """For replicas that take all that their callers can send. Serve would have them accept each request first."""
-    ready = handle.options()
-    router = private_name(private_name(ready, "_router"), "_asyncio_router")
-    private_name(router, "_enable_strict_max_ongoing_requests")
-    router._enable_strict_max_ongoing_requests = False
-    return ready
+def with_own_transport(handle: Any) -> Any:
+    """A handle that the driver made would keep the driver's way to send requests, and not take this worker's."""
+    return handle.options(_by_reference=not _name("ray.serve._private.constants", "RAY_SERVE_USE_GRPC_BY_DEFAULT"))
+
+
+def ask_proxy_less() -> None:
+    """Spare this replica two calls for each HTTP request, which only the request's body then costs.
+
+    One looks the proxy up. The answer is kept for a second, which is less than a new proxy takes to start. The other
+    waits for the client to leave, at which the proxy cancels the request anyway.
+    """
+    request = _name("ray.serve._private.common", "StreamingHTTPRequest")
+    private_name(request, "receive_asgi_messages")
+    proxy_at = functools.lru_cache(16)(lambda name, second: ray.get_actor(name, namespace="serve"))
+
+    async def receive(self: Any, metadata: Any) -> bytes:
+        if getattr(self, "has_body", False):
+            await asyncio.Future()
+        proxy = proxy_at(private_name(self, "_proxy_actor_name"), int(time.monotonic()))
+        sent = await proxy.receive_asgi_messages.remote(metadata)
+        self.has_body = any(each["type"] == "http.request" and not each.get("more_body") for each in pickle.loads(sent))
+        return sent
+
+    request.receive_asgi_messages = receive
 
 
 def forget_authentication() -> None:

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from engine.cluster import deployments
 from engine.cluster.deployments import Replica, ServedModel, ask_replica, deployment, http_proxy, http_service, running
 from engine.cluster.executor import IN_FLIGHT_PER_ACTOR, IN_FLIGHT_PER_GPU
-from engine.cluster.ray_internals import send_unasked
+from engine.cluster.ray_internals import ask_proxy_less, with_own_transport
 from engine.cluster.retriever import ServedRetriever, embed_on_ray, retriever_deployment
 from engine.cluster.session import alive_nodes, model_replicas, ray_failures
 from engine.core.errors import InputError, ToolgroveError
@@ -56,6 +56,7 @@ class AgentReplica(Replica):
             return max(capacity * replicas, target * (replicas - 1) + 1) if capacity else slots
 
         super().__init__()
+        ask_proxy_less()
         self._probes: dict[str, Probe] = {
             name: partial(ask_replica, parts[name].load_error.remote, f"the {name}")
             for name in ("model", "retriever")
@@ -64,7 +65,7 @@ class AgentReplica(Replica):
         self._model = parts.get("model")
         self._service = Service(
             planned,
-            ServedModel(send_unasked(parts["model"])) if "model" in parts else build_model(planned.plan.model),
+            ServedModel(with_own_transport(parts["model"])) if "model" in parts else build_model(planned.plan.model),
             ServedRetriever(parts["retriever"]) if "retriever" in parts else None,
             slots=slots,
             hub=_ServedHub(parts["hub"]) if "hub" in parts else None,

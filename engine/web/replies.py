@@ -21,7 +21,7 @@ from engine.toolbench import stream, virtual
 Emit = Callable[[str], None]
 _MAX_RETRY_AFTER = 60
 #: Events come in bursts, and on Serve each piece of a stream is a message to the proxy.
-_GATHER_SECONDS = 0.025
+_GATHER_SECONDS, _MAX_GATHER_SECONDS = 0.025, 0.5
 
 
 class Problem(BaseModel):
@@ -96,20 +96,29 @@ class Streamed(Response):
         worker = asyncio.create_task(self._run())
         worker.add_done_callback(lambda _: self._news.set())
         try:
-            await self._news.wait()
+            await self._gather(worker)
             if worker.done():
                 worker.result()
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            more = True
-            while more:
-                await self._news.wait()
-                await asyncio.wait([worker], timeout=_GATHER_SECONDS)
+            while True:
                 self._news.clear()
                 text, self._pieces, more = "".join(self._pieces), [], not worker.done()
                 if text or not more:
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+                if not more:
+                    return
+                await self._gather(worker)
         finally:
             worker.cancel()
+
+    async def _gather(self, worker: asyncio.Task[None]) -> None:
+        """Wait for news, and a little for more. While the loop runs late, starting others' work comes first."""
+        await self._news.wait()
+        began = time.monotonic()
+        while not worker.done() and (now := time.monotonic()) - began < _MAX_GATHER_SECONDS:
+            await asyncio.wait([worker], timeout=_GATHER_SECONDS)
+            if time.monotonic() - now < 1.5 * _GATHER_SECONDS:
+                return
 
     async def _run(self) -> None:
         with self._ticket as turn:

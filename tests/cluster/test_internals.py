@@ -15,7 +15,7 @@ def test_a_private_name_that_ray_has_dropped_stops_the_replica(monkeypatch):
 
 def test_private_names_of_libraries_are_used_in_their_own_modules_alone():
     private = re.compile(
-        r"unittest|\b(ray|deepspeed|torch|transformers|config)(\.\w+)*\._(?!variables)\w|\.experimental\."
+        r"unittest|\b(ray|deepspeed|torch|transformers|config)(\.\w+)*\._(?!variables|_version__)\w|\.experimental\."
     )
     files = {path.name for path in (ROOT / "engine").rglob("*.py") if private.search(path.read_text())}
     assert files == {"ray_internals.py"}

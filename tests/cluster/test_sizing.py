@@ -2,10 +2,12 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from engine import InputError, Settings
+from engine import InputError, Settings, ToolgroveError
+from engine.cluster import deployments
 from engine.cluster.executor import RayExecutor
 from engine.cluster.session import model_replicas
 from engine.execution import ExecutionSettings, Executor, Services, Work
@@ -69,7 +71,13 @@ class Small:
     capacity = 3
 
 
-@pytest.mark.parametrize(("asked", "model", "expected"), [(None, Small(), 3), (5, Small(), 5), (None, object(), 16)])
+class Guarded:
+    capacity = asyncio.Semaphore(4)
+
+
+@pytest.mark.parametrize(
+    ("asked", "model", "expected"), [(None, Small(), 3), (5, Small(), 5), (None, object(), 16), (None, Guarded(), 16)]
+)
 def test_the_cache_caps_the_default_in_flight_in_this_process(asked, model, expected):
     running, seen = set(), []
 
@@ -90,6 +98,18 @@ def test_the_cache_caps_the_default_in_flight_for_each_replica(cluster):
     assert RayExecutor()._actors(work, None)[0] == 128
     assert RayExecutor(Services(Small()))._actors(work, None)[0] == 6
     assert RayExecutor(Services(Small()))._actors(replace(work, settings=ExecutionSettings(num_thread=9)), None)[0] == 9
+
+
+def test_a_replica_that_cannot_load_tells_why_and_then_fails_its_health_check(monkeypatch):
+    for name in ("collect_seldom", "on_loopback", "thread_share"):
+        monkeypatch.setattr(deployments, name, lambda *arguments: None)
+    outside_serve = type("Replica", (deployments.ModelReplica,), {"__del__": lambda self: None})
+    replica = outside_serve(replace(local_model(), factory=partial(int, "no weights")), 1)
+    assert "no weights" in str(asyncio.run(replica.load_error()))
+    asyncio.run(replica.check_health())
+    monkeypatch.setattr(deployments, "_TELLING_SECONDS", 0)
+    with pytest.raises(ToolgroveError, match="no weights"):
+        asyncio.run(replica.check_health())
 
 
 def test_a_narrowed_gate_runs_and_admits_fewer():

@@ -18,7 +18,7 @@ from engine.models.checkpoint import fingerprint
 from engine.models.plan import plan_model
 from engine.models.servers import keeper, server
 from engine.models.settings import ModelSettings
-from engine.models.text import Reasoning, TextRequest
+from engine.models.text import Reasoning, TextRequest, searches_in
 from tests.support import scripted
 from tests.support.processes import wait_until
 from tests.support.runtimes import StandIn, generate, lives, start_backend
@@ -86,6 +86,10 @@ def test_ids_go_out_and_come_back_with_their_logprobs_and_cache_hits(runtime, pr
     assert backend.capacity == 10_000 // 2048
     with pytest.raises(ContextOverflow):
         generate(backend, "tide " * 2040)
+
+
+def test_a_long_context_does_not_starve_a_paged_cache_of_searches():
+    assert [searches_in(200_000, context) for context in (2048, 8192, 131_072)] == [97, 48, 48]
 
 
 @both

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from collections import Counter
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ from engine.web.options import AGENT_NAME
 from engine.web.replies import Gate
 from tests.support.processes import wait_until
 from tests.support.scripted import Script, answer, call, reply
-from tests.support.serving import KEY, assert_whole_and_unmixed, events, metric, service
+from tests.support.serving import KEY, assert_whole_and_unmixed, events, metric, said, service
 from tests.support.talking import Basket, calls, says, spoken
 
 STEP = ["on_chain_start", "on_llm_start", "on_llm_end", "on_agent_action", "on_tool_start", "on_tool_end"]
@@ -202,6 +203,14 @@ def test_metrics_are_summed_over_replicas_and_an_ended_one_keeps_only_its_counte
     monkeypatch.setattr(metrics, "SILENCE_SECONDS", -1)
     text = asyncio.run(totals.report("a", replica.snapshot())).decode()
     assert "tool_errors_total 4.0" in text and "\ntoolgrove_queue_capacity " not in text
+
+
+def test_metrics_name_a_runner_that_has_become_slower():
+    replica = metrics.Metrics(Gate(2, 3))
+    for runner in ("packed", "packed (memory ran out)", None):
+        replica.completed(replace(said("echo"), runner=runner), 1.0)
+    text = asyncio.run(metrics.Totals().report("a", replica.snapshot())).decode()
+    assert 'runner_calls_total{runner="packed (memory ran out)"} 1.0' in text and text.count("{runner=") == 2
 
 
 def test_earlier_calls_are_shown_and_redone_and_the_client_hears_of_dropped_turns():
