@@ -20,7 +20,7 @@ from engine.models.checkpoint import cache_folder, fingerprint
 
 #: This source package holds all of llama.cpp.
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
-PRECISIONS = ("BF16", "F16", "Q8_0")
+PRECISIONS = ("Q8_0", "BF16", "F16")
 CACHE = cache_folder("llama.cpp") / VERSION
 # The page and OpenSSL would be downloaded.
 _OPTIONS = ("GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release", "LLAMA_USE_PREBUILT_UI=OFF", "LLAMA_OPENSSL=OFF")

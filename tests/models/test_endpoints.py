@@ -40,6 +40,12 @@ def test_a_call_and_then_prose_is_answered_in_two_requests(ask):
     assert answer["win"] and "Finish" not in json.dumps(server.bodies)
 
 
+@pytest.mark.parametrize(("given", "sent"), [("I look it up.\n", "I look it up."), ("\n\n", None)])
+def test_the_line_break_before_a_call_does_not_go_back_as_text(ask, given, sent):
+    _, _, server = ask(chat_reply(content=given, tool_calls=[BREST]), SAID)
+    assert server.bodies[1]["messages"][1]["content"] == sent
+
+
 def test_a_providers_own_fields_go_back_unchanged(ask):
     signed = BREST | {"id": "theirs", "extra_content": {"google": {"thought_signature": "s1"}}}
     own = {"reasoning_content": "Look it up.", "reasoning_details": [{"id": "theirs", "data": "x"}]}

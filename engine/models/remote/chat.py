@@ -62,6 +62,9 @@ class RemoteChat:
             body, reply = await self._post(request, request.max_tokens)
         choice, usage = reply["choices"][0], read_usage(reply)
         cut, given = choice.get("finish_reason") == "length", choice.get("message") or {"content": choice["text"]}
+        if given.get("tool_calls") and isinstance(given.get("content"), str):
+            # llama-server leaves the line break before a call in the text, and the template would add it again.
+            given = given | {"content": given["content"].rstrip() or None}
         names = {alias(tool.name): tool.name for tool in request.tools}
         message = without_reasoning(read_message(given, names))
         if message.reasoning or ((reply.get("usage") or {}).get("completion_tokens_details") or {}).get(
