@@ -1,7 +1,7 @@
 """llama-server with a slot for each search, and all searches in flight.
 
 It cannot be made to take the recorded tokens. It writes as many of its own, and those stand in for the recorded
-reply in later prompts, so that it finds the reply in its cache as it would in a real search.
+reply in later prompts, so that it finds the reply in its cache wherever it would in a real search.
 """
 
 import asyncio
