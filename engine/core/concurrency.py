@@ -22,6 +22,8 @@ RETRIES = 3
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of its own, since a notebook already runs an event loop. An interrupt cancels the work."""
     with ThreadPoolExecutor(1) as pool:
+        # A pool that is interrupted as it starts its thread would start a second, so this is done before the work.
+        pool.submit(int).result()
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         loop = runner.get_loop()
         task = loop.create_task(work)
