@@ -27,6 +27,7 @@ BUILT_IN = {
     "maths": Reference("engine.tasks.suites.maths", "SUITE"),
     "relational": Reference("engine.tasks.suites.relational", "SUITE"),
     "flaky": Reference("engine.tasks.suites.flaky", "SUITE"),
+    "desks": Reference("engine.tasks.suites.desks", "SUITE"),
 }
 
 
@@ -132,18 +133,22 @@ class Suite:
             raise InputError(f"there is no split {split!r}; use train or test")
         if count is not None and not 1 <= count <= MAX_CASES:
             raise InputError(f"the number of cases must be from 1 to {MAX_CASES:,}")
-        try:
-            drawn = list(islice(self._distinct(split, seed), count or self.size))
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"drawing the suite's cases failed: {one_line(error)}") from None
+        drawn = self.drawn(count or self.size, split, seed)
         if len(drawn) < (count or 1):
             raise InputError(f"the suite's {split} split has {len(drawn)} distinct cases, not {count or self.size}")
         cases = [replace(case, id=str(case.id) or f"{split}-{seed}-{index}") for index, case in enumerate(drawn)]
         if twice := [name for name, uses in Counter(case.id.casefold() for case in cases).items() if uses > 1]:
             raise InputError(f"two of the suite's cases have the id {twice[0]}")
         return cases
+
+    def drawn(self, most: int, split: Split, seed: int) -> list[Case]:
+        """So many distinct cases, or all that there are, without their ids."""
+        try:
+            return list(islice(self._distinct(split, seed), most))
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"drawing the suite's cases failed: {one_line(error)}") from None
 
     def ask(self, question: str, split: Split = "test", seed: int = 0) -> Case:
         """A question of the user's, in the first case's environment. Nothing is expected of it."""
