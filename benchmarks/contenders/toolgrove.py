@@ -28,7 +28,8 @@ def replaying_model(plan: ModelPlan, replies: dict[tuple[int, ...], list[list[in
 
     advance_all, generate, recorded = scheduler.advance_all, LocalRuntime.generate, {}
 
-    def advance_as_recorded(generations, drafts, logits):
+    def advance_as_recorded(generations, drafts, logits, starts):
+        logits = logits[starts] if len(starts) > len(logits) else logits
         for row, generation in enumerate(generations):
             if generation not in recorded:
                 recorded[generation] = iter(replies.get(tuple(generation.tokens), [[]]).pop(0))

@@ -35,7 +35,13 @@ _MODEL_HEALTH = {"health_check_period_s": 2, "health_check_timeout_s": 300}
 
 
 def deployment(
-    replica: type, name: str, *, replicas: int = 1, gpus: int = 0, env: Mapping[str, str] | None = None, **options: Any
+    replica: type,
+    name: str,
+    *,
+    replicas: int = 1,
+    gpus: float = 0,
+    env: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> Any:
     """Replicas reserve no CPU, so they leave room for Ray Data on two cores. `env` adds to the job's variables."""
     actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus}
@@ -197,7 +203,7 @@ class ModelReplica(Replica):
             return sendable(error)
 
 
-def model_deployment(*, replicas: int, gpus: int, in_flight: int) -> Any:
+def model_deployment(*, replicas: int, gpus: float, in_flight: int) -> Any:
     """Bind it with the plan and the number of replicas."""
     return deployment(
         ModelReplica,
@@ -220,7 +226,8 @@ def deployed_model(
 ) -> Iterator["ServedModel"]:
     """Deploy a model that runs here, with the replicas that were `asked` for, and give the client that reaches it."""
     gpus, replicas = model_replicas(plan, asked)
-    application = model_deployment(replicas=replicas, gpus=gpus, in_flight=in_flight).bind(plan, replicas)
+    kind = model_deployment(replicas=replicas, gpus=gpus * plan.gpu_share, in_flight=in_flight)
+    application = kind.bind(plan, replicas)
     with running(application, name, clean_up=clean_up) as handle:
         tell_slowdown(handle.slowdown.remote().result())
         yield ServedModel(handle, handle.capacity.remote().result())

@@ -10,6 +10,7 @@ from engine.core.tools import ToolSpec
 Role = Literal["system", "user", "assistant", "tool"]
 #: A retry must be able to differ from the first attempt, also where a model's own choice is to be greedy.
 RETRY_TEMPERATURE = 0.8
+WEIGHTS = "weights"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,21 @@ def assistant(content: str | None, *calls: Call) -> Message:
 
 
 @dataclass(frozen=True, slots=True)
+class Weights:
+    """One version of a model that is being trained: an adapter or a whole model, below a path or a URI.
+
+    No two versions have the same `name`, even where a step is taken again after a restart.
+    """
+
+    name: str
+    location: str = field(repr=False)
+
+    @property
+    def subfolder(self) -> str:
+        return f"{WEIGHTS}/{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Ask for the next assistant turn.
 
@@ -70,6 +86,9 @@ class Request:
     that on or off, and None leaves it to the model. `reasoning_tokens` is its budget, on top of `max_tokens`;
     with None the two share `max_tokens`. `logprobs` asks for the completion's `tokens`. `turn_starts` has the
     place in `messages` of each turn of the user's, so that the oldest can be left out of a prompt that is too long.
+
+    In training, the reply must come from the `weights` that are named. A request that is `on_policy` is sampled at its
+    temperature and in no other way, and its log-probabilities are those of that draw, under any grammar.
     """
 
     messages: tuple[Message, ...]
@@ -87,6 +106,8 @@ class Request:
     reasoning_tokens: int | None = field(default=None, repr=False)
     logprobs: bool = field(default=False, repr=False)
     turn_starts: tuple[int, ...] = field(default=(), repr=False)
+    weights: Weights | None = field(default=None, repr=False)
+    on_policy: bool = field(default=False, repr=False)
 
     def turns(self) -> list[Message]:
         """The messages, with the examples placed after the system text."""
@@ -109,12 +130,18 @@ class Tokens:
     """The ids that a model read and wrote. Each id of the reply has its log-probability, or None if it was forced.
 
     In a tree, `prompt` leaves out its first `shared` ids, which are those of the step before.
+
+    The rest is for a request that is on policy. A `grammar` held after the reply's first `lead` ids, and `draft` is the
+    free reply that this one repairs.
     """
 
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     logprobs: tuple[float | None, ...]
     shared: int = 0
+    grammar: str | None = None
+    lead: int = 0
+    draft: "Tokens | None" = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,10 +16,11 @@ from pydantic import BaseModel, JsonValue
 from engine.core.errors import InputError, one_line, validated, without_keys
 from engine.core.files import read_object
 from engine.core.folder import Folder, StorageError
+from engine.core.model import WEIGHTS
 from engine.formats.pack import Pack
 
 #: What training leaves beside a model.
-_LEFT_BEHIND = ("checkpoints", "tensorboard")
+_LEFT_BEHIND = ("checkpoints", "tensorboard", "samples", WEIGHTS)
 _WEIGHTS = (".safetensors", ".bin")
 _SAMPLES = 16
 _SAMPLE_BYTES = 1 << 16

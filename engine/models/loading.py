@@ -41,6 +41,8 @@ def _local_model(plan: ModelPlan, threads: int | None) -> Model:
         threads=threads,
         int8=settings.dtype == "int8",
         speculate=settings.speculate,
+        live=plan.live,
+        gpu_share=plan.gpu_share,
     )
     return _text_model(runtime, format, tokenizer, constrain=settings.grammar)
 

@@ -39,7 +39,8 @@ class ModelPlan:
     """`backbone` is one of the four names above. `format` is None for a model that renders its own prompts.
 
     `format_code` is that of a format of the user's. `identity` changes whenever the weights, the runtime or the
-    model's code do.
+    model's code do. A `live` model is being trained, and takes the weights that a request names. Its `gpu_share` is
+    below 1 where it has its GPU in common with the trainer.
     """
 
     settings: ModelSettings
@@ -52,6 +53,8 @@ class ModelPlan:
     remote_model: str = ""
     credentials: tuple[Credential, ...] = ()
     factory: Reference | Callable[[], Any] | None = None
+    live: bool = False
+    gpu_share: float = 1
 
     @property
     def remote(self) -> bool:

@@ -85,6 +85,7 @@ class Reply:
         self._stop = () if constraint else request.stop
         self._stop_window = max((len(stop.encode()) + 1 for stop in self._stop), default=0)
         self._cut = False
+        self._held = (request.grammar, len(lead)) if request.on_policy and constraint else (None, 0)
         #: Each chosen token with its log-probability, by its place, if the request asks for them.
         self._chosen: dict[int, tuple[int, float | None]] | None = {} if request.logprobs else None
         if constraint and jump:
@@ -149,4 +150,5 @@ class Reply:
         # The end token is chosen too, though it never joins `tokens`.
         steps = {place: (token, None) for place, token in enumerate(output + closing, self._start)} | self._chosen
         ids, logprobs = zip(*steps.values(), strict=True)
-        return Text(text, usage, self._cut, tokens=Tokens(tuple(self.tokens[: self._start]), ids, logprobs))
+        tokens = Tokens(tuple(self.tokens[: self._start]), ids, logprobs, 0, *self._held)
+        return Text(text, usage, self._cut, tokens=tokens)

@@ -24,6 +24,8 @@ class Sampling:
 
 
 def sampling_for(request: TextRequest, config: Any) -> Sampling:
+    if request.on_policy:
+        return Sampling(temperature=request.temperature or 1.0)
     own = (1.0 if config.temperature is None else config.temperature) if config.do_sample else 0.0
     own = max(own, RETRY_TEMPERATURE) if request.retry else own
     temperature = own if request.temperature is None else request.temperature

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from engine.core.calls import flaw
 from engine.core.literals import encodable
-from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, close
+from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, Weights, close
 from engine.formats.base import Format, Markers, left_open, read_reply, split_reasoning
 from engine.formats.grammar import choice_grammar
 
@@ -25,7 +25,7 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextRequest:
-    """`temperature` and `retry` are as in `Request`. The reply begins with `lead`, and the `grammar` holds after it."""
+    """The reply begins with `lead`, and the `grammar` holds after it. Fields of the same name are as in `Request`."""
 
     prompt: str
     max_tokens: int
@@ -38,6 +38,8 @@ class TextRequest:
     seed: int = 0
     session: str = ""
     logprobs: bool = False
+    weights: Weights | None = None
+    on_policy: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +129,9 @@ class TextModel(Hosted):
             reasoning=None if grammar else self._reasoning(request, begun=bool(opened)),
             seed=request.seed,
             session=request.session,
-            logprobs=request.logprobs,
+            logprobs=request.logprobs or request.on_policy,
+            weights=request.weights,
+            on_policy=request.on_policy,
         )
         generated = await self._backend.generate(asked)
         text = generated.text if grammar else opened + generated.text
@@ -144,6 +148,8 @@ class TextModel(Hosted):
         repair = await self._backend.generate(again)
         spent = repair.usage.prompt + repair.usage.completion - generated.usage.prompt
         repair = replace(repair, usage=replace(generated.usage, completion=spent))
+        if request.on_policy and repair.tokens:
+            repair = replace(repair, tokens=replace(repair.tokens, draft=generated.tokens))
         return replace(self._read(request, reasoned + repair.text, repair), repaired=True)
 
     def _is_flawed(self, completion: Completion, request: Request) -> bool:

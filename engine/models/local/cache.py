@@ -122,6 +122,11 @@ class PrefixCache:
         if len(self._idle) > MAX_IDLE_SLOTS:
             self._evict(next(iter(self._idle)))
 
+    def clear(self) -> None:
+        """Forget every finished sequence."""
+        while self._idle:
+            self._evict(next(iter(self._idle)))
+
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self._page)
 

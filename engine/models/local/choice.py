@@ -19,8 +19,11 @@ _UNFIT = (NotImplementedError, TypeError, ValueError, RuntimeError)
 
 
 @torch.inference_mode()
-def choose_runner(model: Any, context: int, *, int8: bool = False) -> Runner:
-    """Models differ in too many ways for a list of names, so a runner is tried against the model itself."""
+def choose_runner(model: Any, context: int, *, int8: bool = False, live: bool = False) -> Runner:
+    """Models differ in too many ways for a list of names, so a runner is tried against the model itself.
+
+    A `live` model keeps its own layers, since its weights will change.
+    """
     config = model.config.get_text_config()
     # LongRoPE picks its frequencies by the length of the whole input, which changes every cached key.
     length_dependent = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
@@ -33,7 +36,7 @@ def choose_runner(model: Any, context: int, *, int8: bool = False) -> Runner:
         except NotImplementedError as error:
             raise InputError(f"--dtype int8: {error}") from None
     if not plain:
-        _prepare_for_torch(model)
+        _prepare_for_torch(model, live)
         return _limited(StockRunner(model, context, reuse=not length_dependent), "its attention is not a plain one")
 
     tokens = [(7 * index + 3) % config.vocab_size for index in range(12)]
@@ -44,7 +47,7 @@ def choose_runner(model: Any, context: int, *, int8: bool = False) -> Runner:
             return _tried(lambda: FusedRunner(model, context), tokens, expected)
         except _UNFIT as error:
             cause = _cause(error)
-    _prepare_for_torch(model)
+    _prepare_for_torch(model, live)
     try:
         return _limited(_tried(lambda: PackedRunner(model, context), tokens, expected), cause)
     except _UNFIT as error:
@@ -52,9 +55,10 @@ def choose_runner(model: Any, context: int, *, int8: bool = False) -> Runner:
         return _limited(StockRunner(model, context), _cause(error))
 
 
-def _prepare_for_torch(model: Any) -> None:
+def _prepare_for_torch(model: Any, live: bool) -> None:
     make_plain(model)
-    speed_up_linears(model)
+    if not live:
+        speed_up_linears(model)
 
 
 def _cause(error: Exception) -> str:

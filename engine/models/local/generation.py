@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
+from engine.models.local.layout import upload
 from engine.models.local.sampling import NO_TOKEN, Row, Sampler, choose_all
 from engine.models.reply import Reply
 from engine.models.text import Text, TextRequest
@@ -16,7 +18,8 @@ class Generation(Reply):
     def __init__(self, request: TextRequest, prompt: list[int], *, sampler: Sampler, **options: Any) -> None:
         super().__init__(request, prompt, **options)
         self.future: Future[Text] = Future()
-        #: The last token of a prompt is always computed, since its logits are needed.
+        self.weights = request.weights
+        #: The last token is always computed, since its logits are needed.
         self.reusable = np.array([*prompt, *options.get("lead", ())][:-1], np.int32)
         self._sampler = sampler
 
@@ -29,7 +32,7 @@ class Generation(Reply):
         logits = logits.float()
         allowed = self.constraint.allowed() if self.constraint else None
         token = self._sampler.choose(logits.numpy(), self.tokens, allowed)
-        self.take(token, float(logits.log_softmax(0)[token]) if self.wants_logprobs else 0.0)
+        self.take(token, self._sampler.logprob(logits, token, allowed) if self.wants_logprobs else 0.0)
 
     def rows(self, draft: list[int]) -> list[Row]:
         """How to choose after `tokens`, and after each token of `draft` if it proves right."""
@@ -61,33 +64,41 @@ class Generation(Reply):
 
 
 def advance_all(
-    generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor
+    generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor, starts: Sequence[int] = ()
 ) -> list[int | Exception]:
     """Each generation has one row of `logits` more than its draft has tokens. Gives its tokens to keep, or its error.
 
+    The rows follow one another, unless `starts` says where each one's begin, so that several can share them.
     A CPU chooses row by row, which spares it the rows after a wrong guess.
     """
-    return _verify_all(generations, drafts, logits) if logits.is_cpu else advance_together(generations, drafts, logits)
+    if logits.is_cpu:
+        return _verify_all(generations, drafts, logits, starts)
+    return advance_together(generations, drafts, logits, starts)
 
 
 def advance_together(
-    generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor
+    generations: Sequence[Generation], drafts: Sequence[list[int]], logits: torch.Tensor, starts: Sequence[int] = ()
 ) -> list[int | Exception]:
     """The GPU's way. The grammars' masks are computed while it still works on the logits."""
     rows = [row for generation, draft in zip(generations, drafts, strict=True) for row in generation.rows(draft)]
+    if len(rows) > len(logits):
+        places = [start + row for start, draft in zip(starts, drafts, strict=True) for row in range(len(draft) + 1)]
+        logits = logits[upload(np.array(places), logits.device)]
     chosen = choose_all(rows, logits, logprobs=any(generation.wants_logprobs for generation in generations))
-    return _verify_all(generations, drafts, chosen)
+    return _verify_all(generations, drafts, chosen, ())
 
 
 def _verify_all(
-    generations: Sequence[Generation], drafts: Sequence[list[int]], rows: torch.Tensor | list[tuple[int, float]]
+    generations: Sequence[Generation],
+    drafts: Sequence[list[int]],
+    rows: torch.Tensor | list[tuple[int, float]],
+    starts: Sequence[int],
 ) -> list[int | Exception]:
     results: list[int | Exception] = []
-    end = 0
-    for generation, draft in zip(generations, drafts, strict=True):
-        start, end = end, end + 1 + len(draft)
+    starts = starts or list(accumulate((len(draft) + 1 for draft in drafts[:-1]), initial=0))
+    for generation, draft, start in zip(generations, drafts, starts, strict=True):
         try:
-            results.append(generation.verify(rows[start:end], draft))
+            results.append(generation.verify(rows[start : start + len(draft) + 1], draft))
         except Exception as error:
             results.append(error)
     return results

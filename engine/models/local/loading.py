@@ -45,10 +45,10 @@ def load_weights(path: str, config: Any, **options: Any) -> Any:
     return model
 
 
-def default_cache_bytes(device: torch.device) -> int:
+def default_cache_bytes(device: torch.device, gpu_share: float = 1) -> int:
     """Most of what a GPU has left after the weights; a quarter of the free memory on a CPU."""
     if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0] * 0.8)
+        return int(torch.cuda.mem_get_info(device)[0] * 0.8 * gpu_share)
     return psutil.virtual_memory().available // 4
 
 

@@ -4,20 +4,25 @@ import asyncio
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from engine.core.errors import InputError, Outage
+from engine.core.model import Weights
 from engine.core.terminal import tell_slowdown
 from engine.models.constraint import Grammars
 from engine.models.local.cache import PrefixCache
 from engine.models.local.choice import choose_runner
 from engine.models.local.fused.kernel import load_kernel
+from engine.models.local.fused.runner import FusedRunner
 from engine.models.local.generation import Generation
+from engine.models.local.live import LiveWeights
 from engine.models.local.loading import default_cache_bytes
 from engine.models.local.sampling import Sampler
 from engine.models.local.scheduler import Scheduler
@@ -49,6 +54,9 @@ class LocalRuntime:
 
     It runs on the model's thread too: once a second thread has used torch, OpenMP has more workers than
     cores and puts them to sleep between operations.
+
+    A `live` model takes the weights that a request names, once the requests before it have ended. `gpu_share` is the
+    part of a GPU's free memory that it may count on.
     """
 
     def __init__(
@@ -61,7 +69,10 @@ class LocalRuntime:
         threads: int | None = None,
         int8: bool = False,
         speculate: bool = True,
+        live: bool = False,
+        gpu_share: float = 1,
     ) -> None:
+        self._weights: Weights | None = None
         self._tokenizer = tokenizer
         self._grammars: Grammars | None = None
         self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
@@ -72,7 +83,11 @@ class LocalRuntime:
             try:
                 if threads:
                     torch.set_num_threads(threads)
-                self._start(*load(), cache_bytes, int8)
+                model, context = load()
+                self._live = LiveWeights(model) if live else None
+                self.runner = choose_runner(model, context, int8=int8, live=live)
+                self._start(model, context, cache_bytes or default_cache_bytes(model.device, gpu_share))
+                del model
                 self._scheduler = Scheduler(self.runner, self.cache, max_batch, speculate=speculate)
             except BaseException as error:
                 ready.set_exception(error)
@@ -85,10 +100,8 @@ class LocalRuntime:
         ready.result()
         tell_slowdown(self.slowdown)
 
-    def _start(self, model: Any, context: int, cache_bytes: int | None, int8: bool) -> None:
-        self.runner = choose_runner(model, context, int8=int8)
+    def _start(self, model: Any, context: int, size: int) -> None:
         page = self.runner.page_tokens
-        size = cache_bytes or default_cache_bytes(model.device)
         pages = min(size // self.runner.bytes_per_token, _MAX_CACHE_TOKENS) // page
         if (bound := pages * page) < context:
             need = (context + -context % page) * self.runner.bytes_per_token / 2**30
@@ -147,17 +160,37 @@ class LocalRuntime:
 
     @torch.inference_mode()
     def _serve(self, scheduler: Scheduler) -> None:
+        held: deque[Generation] = deque()
         while True:
-            while scheduler.idle or not self._inbox.empty():
+            while (scheduler.idle and not held) or not self._inbox.empty():
                 generation = self._inbox.get()
                 if generation is None:
                     return
-                scheduler.waiting.append(generation)
+                held.append(generation)
             self._stepping_since, shrunk = time.monotonic(), scheduler.shrunk
+            while held and (scheduler.idle or held[0].weights in (None, self._weights)):
+                scheduler.waiting.append(generation := held.popleft())
+                try:
+                    self._switch(generation.weights)
+                except Exception as error:
+                    with suppress(InvalidStateError):
+                        generation.future.set_exception(error)
             scheduler.step()
             self._stepping_since = None
             if scheduler.shrunk and not shrunk:
                 tell_slowdown(self.slowdown)
+
+    def _switch(self, weights: Weights | None) -> None:
+        """No request is running, so every cached key goes with the weights that made it."""
+        if weights in (None, self._weights):
+            return
+        assert weights and self._live
+        self._weights = None
+        self.cache.clear()
+        self._live.load(weights)
+        if isinstance(self.runner, FusedRunner):
+            self.runner.pack(self._live.model)
+        self._weights = weights
 
     async def aclose(self) -> None:
         self._inbox.put(None)

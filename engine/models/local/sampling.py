@@ -31,6 +31,7 @@ class Sampler:
         how = sampling_for(request, config or transformers.GenerationConfig())
         self.temperature, self.penalty = how.temperature, how.repetition_penalty
         self.top_k, self.top_p, self.min_p = how.top_k, how.top_p, how.min_p
+        self.on_policy = request.on_policy
         self._seed = request.seed
         self._seen, self._noted = np.zeros(0, bool), 0
 
@@ -80,6 +81,14 @@ class Sampler:
         index = int(sums.searchsorted(int(sums[-1] * self.draw(len(tokens))), side="right"))
         return index if ids is None else int(ids[index])
 
+    def logprob(self, logits: torch.Tensor, token: int, allowed: np.ndarray | None) -> float:
+        """The model's own, or on policy that of the draw."""
+        if self.on_policy:
+            logits = logits / self.temperature
+            if allowed is not None:
+                logits = logits.where(torch.from_numpy(allowed[: len(logits)]), -torch.inf)
+        return float(logits.log_softmax(0)[token])
+
     def _weights(self, below_top: np.ndarray) -> np.ndarray:
         return (np.exp(below_top / self.temperature) * _UNIT).astype(np.int64)
 
@@ -108,6 +117,8 @@ def choose_all(rows: Sequence[Row], logits: torch.Tensor, *, logprobs: bool) -> 
     if any(row.sampler.temperature for row in rows):
         count = max(row.sampler.ranked(vocabulary) for row in rows)
         tokens = torch.where(settings[:, 1:2] > 0, _sample(scores, top, settings, count), tokens)
+    if logprobs and any(row.sampler.on_policy for row in rows):
+        logits = torch.where(settings[:, 6:] > 0, scores / settings[:, 1:2].float(), logits)
     chances = logits.gather(1, tokens) - logits.logsumexp(1, keepdim=True) if logprobs else top
     tokens = torch.where(top.isfinite(), tokens, NO_TOKEN)
     return [(int(token), chance) for token, chance in torch.cat([tokens.double(), chances.double()], 1).tolist()]
@@ -115,7 +126,7 @@ def choose_all(rows: Sequence[Row], logits: torch.Tensor, *, logprobs: bool) -> 
 
 def _sample(scores: torch.Tensor, top: torch.Tensor, settings: torch.Tensor, count: int) -> torch.Tensor:
     """Every index stays in range whatever the scores, since a GPU does not recover from one that is not."""
-    _, temperature, ranked, top_p, min_p, draw = settings.split(1, 1)
+    _, temperature, ranked, top_p, min_p, draw, _ = settings.split(1, 1)
     temperature = temperature.float().clamp(min=COLDEST)
 
     def weigh(scores: torch.Tensor) -> torch.Tensor:
@@ -138,14 +149,14 @@ def _upload_rows(
     """The rows' settings, and the tokens that each allows and has seen if any row needs that. All go in one copy."""
     width = -(-vocabulary // 8)
     masked, penalised = any(row.mask for row in rows), any(row.sampler.penalty != 1 for row in rows)
-    sizes = [len(rows) * 6 * 8, len(rows) * width * masked, len(rows) * width * penalised]
+    sizes = [len(rows) * 7 * 8, len(rows) * width * masked, len(rows) * width * penalised]
     array = np.zeros(sum(sizes), np.uint8)
     settings, allowed, seen = (part.reshape(len(rows), -1) for part in np.split(array, list(accumulate(sizes[:-1]))))
     allowed[:] = 255
     for index, row in enumerate(rows):
         own, place = row.sampler, len(row.tokens) + len(row.guessed)
         values = own.penalty, own.temperature, own.ranked(vocabulary), own.top_p, own.min_p, own.draw(place)
-        settings[index].view(np.float64)[:] = values
+        settings[index].view(np.float64)[:] = *values, own.on_policy
         if row.mask:
             allowed[index] = np.frombuffer(row.mask, np.uint8, width)
         if own.penalty != 1:

@@ -3,6 +3,7 @@
 from collections import deque
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -19,13 +20,18 @@ _MAX_MATCH = 12
 
 
 class Scheduler:
-    """`failures` counts the steps that have failed since one last worked."""
+    """`failures` counts the steps that have failed since one last worked.
+
+    A request whose tokens are those of a running one follows it: it chooses from the same logits, and costs no step of
+    its own until it chooses otherwise. Many samples of one prompt thus compute each distinct token once.
+    """
 
     def __init__(self, runner: Runner, cache: PrefixCache, max_batch: int, *, speculate: bool) -> None:
         self.waiting: deque[Generation] = deque()
         self._room = runner.step_tokens
         self.failures = 0
         self._running: dict[Generation, Slot] = {}
+        self._followers: dict[Generation, list[Generation]] = {}
         self._runner = runner
         self._cache = cache
         self._max_batch = max_batch
@@ -42,8 +48,9 @@ class Scheduler:
     def step(self) -> None:
         """A step that runs out of memory halves the later ones. Any other failure fails the requests in it."""
         for generation in [g for g in self._running if g.future.cancelled()]:
-            self._cache.release(self._running.pop(generation), keep=False)
+            self._release(generation, keep=False)
         self._admit()
+        self.waiting = deque(generation for generation in self.waiting if not self._follows(generation))
         if not (batch := self._plan()):
             return
         lengths = [feed.state.length for feed in batch.values()]
@@ -65,13 +72,37 @@ class Scheduler:
         logits = self._runner.forward(list(batch.values()))
         if not (drafts := {g: f.tokens[len(f.tokens) - f.logits + 1 :] for g, f in batch.items() if f.logits}):
             return
-        for generation, kept in zip(drafts, advance_all(list(drafts), list(drafts.values()), logits), strict=True):
+        leaders = {each: leader for leader in drafts for each in (leader, *self._followers.pop(leader, ()))}
+        starts = dict(zip(drafts, accumulate((batch[leader].logits for leader in drafts), initial=0), strict=False))
+        # Each follower waits again, and the next step finds whom it follows then.
+        self.waiting.extendleft(reversed([each for each in leaders if each not in drafts]))
+        guessed, first = [drafts[leader] for leader in leaders.values()], [starts[each] for each in leaders.values()]
+        for generation, kept in zip(leaders, advance_all(list(leaders), guessed, logits, first), strict=True):
             if isinstance(kept, Exception):
                 self._fail(generation, kept)
                 continue
-            batch[generation].state.length = kept
+            if generation in batch:
+                batch[generation].state.length = kept
+            else:
+                generation.reusable = np.array(generation.tokens[:-1], np.int32)
             if generation.done:
                 self._finish(generation)
+
+    def _follows(self, generation: Generation) -> bool:
+        """Whether it has ended, or else has found a running request to follow."""
+        if generation.future.done():
+            return True
+        leader = next((each for each in self._running if each.tokens == generation.tokens), None)
+        if leader and self._runner.rewinds:
+            self._followers.setdefault(leader, []).append(generation)
+            generation.cached = len(generation.reusable)
+            return True
+        return False
+
+    def _release(self, generation: Generation, *, keep: bool) -> None:
+        self.waiting.extendleft(reversed(self._followers.pop(generation, [])))
+        if generation in self._running:
+            self._cache.release(self._running.pop(generation), keep=keep)
 
     def _pending(self, generation: Generation) -> int:
         return len(generation.tokens) - self._running[generation].state.length
@@ -83,7 +114,7 @@ class Scheduler:
         try:
             while self.waiting and room > 0 and len(self._running) < self._max_batch:
                 generation = self.waiting.popleft()
-                if generation.future.cancelled():
+                if self._follows(generation):
                     continue
                 if self._prefix_is_coming(generation):
                     deferred.append(generation)
@@ -141,13 +172,12 @@ class Scheduler:
         except Exception as error:
             self._fail(generation, error)
             return
-        self._cache.release(self._running.pop(generation))
+        self._release(generation, keep=True)
         with suppress(InvalidStateError):
             generation.future.set_result(result)
 
     def _fail(self, generation: Generation, error: Exception) -> None:
-        if generation in self._running:
-            self._cache.release(self._running.pop(generation), keep=False)
+        self._release(generation, keep=False)
         with suppress(InvalidStateError):
             generation.future.set_exception(error)
 

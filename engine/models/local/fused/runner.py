@@ -54,18 +54,10 @@ class FusedRunner:
         ):
             raise NotImplementedError("the CPU kernel does not support this model's sizes, window or activation")
 
-        self._arena = Arena()
-        table = body.embed_tokens.weight.detach()
-        room = torch.from_numpy(self._arena.take(table.nbytes))
-        self._embeddings = room.view(table.dtype).view(table.shape).copy_(table)
         self._embedding_gain = getattr(config, "embedding_multiplier", 1)
         self._residual_gain = getattr(config, "residual_multiplier", 1)
         self._vocabulary = len(model.lm_head.weight)
         self._model = kernel.Model(
-            layers=(kernel.Layer * len(body.layers))(*map(self._layer, body.layers)),
-            norm=self._hold(body.norm.weight),
-            frequencies=self._hold(body.rotary_emb.inv_freq),
-            head=self._matrix(model.lm_head.weight, gain=1 / getattr(config, "logits_scaling", 1)),
             depth=len(body.layers),
             width=config.hidden_size,
             heads=heads,
@@ -78,6 +70,7 @@ class FusedRunner:
             attention_scale=body.layers[0].self_attn.scaling,
             rotation_gain=body.rotary_emb.attention_scaling,
         )
+        self.pack(model)
         groups = math.ceil(max(config.hidden_size, heads * size, inner) / self._kernel.group())
         # The floats that each row of a step needs in these fields of `kernel.Step`.
         self._widths = {
@@ -96,6 +89,17 @@ class FusedRunner:
         self.bytes_per_token = self._page_bytes // self.page_tokens
         self.step_tokens = STEP_TOKENS
         self.limits: list[str] = []
+
+    def pack(self, model: Any) -> None:
+        """Take the model's weights as they are now."""
+        body, packed = model.model, self._model
+        self._arena = Arena()
+        table = body.embed_tokens.weight.detach()
+        room = torch.from_numpy(self._arena.take(table.nbytes))
+        self._embeddings = room.view(table.dtype).view(table.shape).copy_(table)
+        packed.layers = (kernel.Layer * len(body.layers))(*map(self._layer, body.layers))
+        packed.norm, packed.frequencies = self._hold(body.norm.weight), self._hold(body.rotary_emb.inv_freq)
+        packed.head = self._matrix(model.lm_head.weight, gain=1 / getattr(model.config, "logits_scaling", 1))
 
     def _hold(self, tensor: torch.Tensor | None) -> int | None:
         return self._arena.hold(None if tensor is None else tensor.detach().float().numpy())
