@@ -3,7 +3,7 @@
 The names in `__all__` are the public Python API. Importing them loads neither Ray nor torch.
 """
 
-from engine.api import evaluate, evaluate_bfcl, infer, serve_app, train, tune
+from engine.api import evaluate, evaluate_bfcl, infer, rl, serve_app, train, tune
 from engine.core.errors import InputError, ToolgroveError
 from engine.core.model import Call, Completion, Message, Model, Request
 from engine.core.task import SimulatedUser, UserTurn
@@ -15,6 +15,7 @@ from engine.evaluation.results import Results
 from engine.formats.base import Format
 from engine.inference.plan import Settings
 from engine.inference.reading import Run
+from engine.reinforcement.reports import Reinforced
 from engine.search.expand import Search
 from engine.search.strategies import Strategy
 from engine.tasks.agents import score_agent
@@ -48,6 +49,7 @@ __all__ = [
     "Node",
     "Observation",
     "Question",
+    "Reinforced",
     "Request",
     "Results",
     "Run",
@@ -73,6 +75,7 @@ __all__ = [
     "evaluate_bfcl",
     "infer",
     "observation",
+    "rl",
     "score_agent",
     "serve_app",
     "tool",

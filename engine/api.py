@@ -21,6 +21,8 @@ from engine.execution import Executor
 from engine.inference.job import Queries, run_job
 from engine.inference.plan import Settings
 from engine.inference.reading import Run
+from engine.reinforcement.reports import Reinforced
+from engine.reinforcement.settings import RlSettings
 from engine.training.reports import LogPoint, Trained
 from engine.training.settings import TrainSettings
 from engine.tuning.sweep import load_sweep
@@ -81,6 +83,28 @@ def train(
         return training_group(plan)
 
     return run_training(loaded, on_ray, on_progress)
+
+
+def rl(
+    queries: Queries | None = None,
+    *,
+    config: Place | None = None,
+    on_progress: Callable[[LogPoint], None] | None = None,
+    **settings: Any,
+) -> Reinforced:
+    """Train `model_path` on the rewards of its own attempts at the tasks, and export the best model to `output_dir`.
+
+    The tasks are named as for `infer`. `on_progress` gets each point of the log.
+    """
+    loaded = RlSettings.load(settings, config)
+    from engine.reinforcement.job import run_rl
+
+    def on_ray(plan: Any) -> Any:
+        from engine.cluster.reinforcement import rl_group
+
+        return rl_group(plan)
+
+    return run_rl(loaded, on_ray, [queries] if isinstance(queries, str | dict) else queries, on_progress)
 
 
 def tune(

@@ -1,4 +1,4 @@
-"""`toolgrove train` fine-tunes a model, and `toolgrove tune` sweeps settings and tests the best."""
+"""`toolgrove train` fine-tunes a model, `rl` trains it on rewards, and `tune` sweeps settings and tests the best."""
 
 import json
 import sys
@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engine.api import train, tune
+from engine.api import rl, train, tune
 from engine.cli.flags import Arguments, add_command, add_flag, flag_values, require_flags
 from engine.core.terminal import note
 from engine.inference.plan import Settings
+from engine.reinforcement.settings import UNUSED, RlSettings
 from engine.training.settings import TrainSettings
 from engine.tuning.trials import Tuned
 
@@ -21,6 +22,8 @@ from engine.tuning.trials import Tuned
 def register(commands: Any) -> None:
     about = "fine-tune a model on rows (SFT) or preference pairs (DPO), and export it for infer"
     add_command(commands, "train", about, _train, TrainSettings, valued_switches=True)
+    about = "train a model on the rewards of its own attempts at tasks, and export the best for infer"
+    add_command(commands, "rl", about, _rl, RlSettings, RlSettings.model_fields.keys() - UNUSED.keys())
     about = "sweep search, retrieval or training settings on one split, and test the best on another"
     names, usage = ("overwrite", "forget_calls", "ray_address"), "FILE --output_dir FOLDER "
     parser = add_command(commands, "tune", about, _tune, Settings, names, usage=usage, config=False)
@@ -35,6 +38,18 @@ def _train(arguments: Arguments) -> int:
     validation = "" if summary["eval_loss"] is None else f", validation loss {summary['eval_loss']:.4f}"
     note(f"{summary['steps']} steps in {summary['seconds']:.0f} s: loss {summary['loss']:.4f}{validation}")
     note(f"Model: {summary['folder']}")
+    if arguments.json:
+        print(json.dumps(summary))
+    return 0
+
+
+def _rl(arguments: Arguments) -> int:
+    with redirect_stdout(sys.stderr):
+        summary = rl(config=arguments.config, **flag_values(arguments, RlSettings)).summary
+    note("{steps} steps in {seconds:.0f} s, with {total_tokens:,} tokens generated".format_map(summary))
+    if summary["eval_reward"] is not None:
+        note("Held-out reward: {first_eval_reward:.3f} at the start, {eval_reward:.3f} at best".format_map(summary))
+    note("Model, as of step {best_step}: {folder}".format_map(summary))
     if arguments.json:
         print(json.dumps(summary))
     return 0

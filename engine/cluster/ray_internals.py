@@ -133,19 +133,20 @@ def bind_replica_to_loopback() -> None:
     replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
 
 
-def loopback_torch_config(folder: str) -> Any:
+def loopback_torch_config(folder: str, timeout: int) -> Any:
     """For workers on one machine. They meet through a file in `folder`, since torch's own store listens everywhere."""
     config, backend = (_name("ray.train.torch.config", name) for name in ("TorchConfig", "_TorchBackend"))
 
     def on_start(self: Any, workers: Any, config: Any) -> None:
         kind = "nccl" if workers.get_resources_per_worker().get("GPU") else "gloo"
-        workers.execute(_join, kind, f"file://{folder}/{uuid.uuid4().hex}")
+        workers.execute(_join, kind, f"file://{folder}/{uuid.uuid4().hex}", config.timeout_s)
 
-    return type("Loopback", (config,), {"backend_cls": type("LoopbackBackend", (backend,), {"on_start": on_start})})()
+    own = type("Loopback", (config,), {"backend_cls": type("LoopbackBackend", (backend,), {"on_start": on_start})})
+    return own(timeout_s=timeout)
 
 
-def _join(backend: str, store: str) -> None:
+def _join(backend: str, store: str, timeout: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     _name("ray.train.torch.config", "_set_torch_distributed_env_vars")()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    _name("ray.train.torch.config", "_setup_torch_process_group")(backend, rank, size, store)
+    _name("ray.train.torch.config", "_setup_torch_process_group")(backend, rank, size, store, timeout)

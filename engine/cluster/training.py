@@ -12,7 +12,7 @@ from typing import Any
 import ray
 import ray.data
 import ray.train
-from ray.train.torch import TorchTrainer, prepare_model
+from ray.train.torch import TorchConfig, TorchTrainer, prepare_model
 from ray.util.queue import Queue
 
 from engine.cluster.ray_internals import loopback_torch_config
@@ -37,27 +37,52 @@ from engine.training.samples import read_blocks
 
 
 class Workers:
-    """Raises `InputError` if the cluster can never hold them."""
+    """Raises `InputError` if the cluster can never hold them. Each waits `timeout` seconds at most for the others."""
 
-    def __init__(self, device: str, count: int | None, cpus: int | None = None) -> None:
+    def __init__(
+        self, device: str, count: int | None, cpus: int | None = None, *, gpu_share: float = 1, timeout: int = 1800
+    ) -> None:
+        self._timeout = timeout
         self._gpu, self.count = gpu_replicas(awaited_device(device), count, "training")
         self.cpus = cpus or (1 if self._gpu else cpu_share(self.count))
-        self._each: dict[str, float] = {"CPU": self.cpus, "GPU": int(self._gpu)}
+        self._each: dict[str, float] = {"CPU": self.cpus, "GPU": self._gpu * gpu_share}
         require("training", self.count, self._each)
 
     def run(self, work: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> Any:
         """Call `work` on every worker, in one torch process group. Returns the first worker's result."""
         with tempfile.TemporaryDirectory(prefix="toolgrove-") as scratch, _interruptible():
+            timeout = self._timeout
+            meeting = loopback_torch_config(scratch, timeout) if on_loopback() else TorchConfig(timeout_s=timeout)
             trainer = TorchTrainer(
                 work,
                 train_loop_config=config,
-                torch_config=loopback_torch_config(scratch) if on_loopback() else None,
+                torch_config=meeting,
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=self.count, use_gpu=self._gpu, resources_per_worker=self._each
                 ),
                 run_config=ray.train.RunConfig(storage_path=scratch),
             )
             return trainer.fit().return_value
+
+    def fit(self, work: Callable[[Emit], list[LogPoint]], emit: Emit, max_restarts: int) -> list[LogPoint]:
+        """Restarts are counted here, because Ray Train's own would also repeat a bad setting or a diverged run."""
+        restarts = 0
+        with relayed(emit) as queue:
+            while True:
+                try:
+                    return self.run(_work, {"work": work, "queue": queue})
+                except ray.train.WorkerGroupError as error:
+                    failures = list(error.worker_failures.values())
+                    if expected := next((f for f in failures if isinstance(f, ToolgroveError)), None):
+                        raise expected from None
+                    cause = one_line(failures[0] if failures else error)[:300]
+                    if (restarts := restarts + 1) > max_restarts:
+                        raise ToolgroveError(f"a worker failed ({cause}); the same command resumes") from error
+                    queue.put(f"A worker failed ({cause}); starting the workers again")
+
+
+def _work(config: dict[str, Any]) -> list[LogPoint]:
+    return config["work"](config["queue"].put)
 
 
 @contextmanager
@@ -120,20 +145,7 @@ class TrainingGroup(Trainer):
         self.corpus = plan.corpus(*map(ray.get, self._blocks))
 
     def fit(self, emit: Emit) -> list[LogPoint]:
-        """Restarts are counted here, because Ray Train's own would also repeat a bad setting or a diverged run."""
-        restarts = 0
-        with relayed(emit) as queue:
-            while True:
-                try:
-                    return self._group.run(_work, {"plan": self._plan, "blocks": self._blocks, "queue": queue})
-                except ray.train.WorkerGroupError as error:
-                    failures = list(error.worker_failures.values())
-                    if expected := next((f for f in failures if isinstance(f, ToolgroveError)), None):
-                        raise expected from None
-                    cause = one_line(failures[0] if failures else error)[:300]
-                    if (restarts := restarts + 1) > self._plan.settings.max_restarts:
-                        raise ToolgroveError(f"a worker failed ({cause}); the same command resumes") from error
-                    queue.put(f"A worker failed ({cause}); starting the workers again")
+        return self._group.fit(partial(_train, self._plan, self._blocks), emit, self._plan.settings.max_restarts)
 
 
 def _tokenise(plan: TrainingPlan, path: str) -> list[Any]:
@@ -144,9 +156,8 @@ def _tokenise(plan: TrainingPlan, path: str) -> list[Any]:
     return texts.map_batches(plan.tokenising.table, batch_size=None, batch_format="pyarrow").to_arrow_refs()
 
 
-def _work(config: dict[str, Any]) -> list[LogPoint]:
-    plan = config["plan"]
-    return train_worker(plan, plan.corpus(*map(ray.get, config["blocks"])), config["queue"].put)
+def _train(plan: TrainingPlan, blocks: list[list[Any]], emit: Emit) -> list[LogPoint]:
+    return train_worker(plan, plan.corpus(*map(ray.get, blocks)), emit)
 
 
 def train_retriever_on_ray(

@@ -194,9 +194,9 @@ class JudgePlan:
         """Its workers take a question with a seed. A failure is a verdict without a choice, never an exception."""
         name, secrets = f"judge {Folder(settings.output).name}", self.model.secrets() if self.model else []
         execution = settings.part(ExecutionSettings, num_thread=settings.num_thread)
-        return Work(name=name, worker=self._judge, settings=execution, model=self.model, secrets=secrets)
+        return Work(name=name, worker=self.worker, settings=execution, model=self.model, secrets=secrets)
 
-    def _judge(self, services: Services) -> Worker:
+    def worker(self, services: Services) -> Worker:
         if self.model and services.model:
             return ModelJudge(services.model, self.temperature, by_call=self.model.remote, secrets=self.model.secrets())
         assert self.function

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,21 +14,21 @@ from engine.core.model import Message, Model, close
 from engine.core.plugins import Reference
 from engine.core.task import Task
 from engine.core.tools import CALLER, Binding, Change, Effect, Environment
-from engine.core.trajectory import Trajectory
+from engine.core.trajectory import Node, Trajectory
 from engine.execution import Services
 from engine.formats.pack import Pack
 from engine.inference.journal import Journal
 from engine.inference.marks import Marks
 from engine.inference.open_domain import ToolLookup, offered
 from engine.inference.plan import Plan
-from engine.inference.sources import CASE_SOURCE, ToolRuntime
+from engine.inference.sources import ToolRuntime, undone_by_suite
 from engine.inference.tasks import CaseTools
 from engine.models.loading import build_model
 from engine.retrieval.lookup import Hit, Lookup
 from engine.search.calls import was_refused
 from engine.search.expand import Guide, Observer, Search
 from engine.search.guides import JUDGE, judgement, likelihood
-from engine.search.rules import Budget, Meter, Rules
+from engine.search.rules import Budget, Counts, Meter, Rules
 from engine.search.strategies import Strategy, solve
 from engine.search.user import User
 from engine.tasks.service import ServiceQueue
@@ -51,11 +51,6 @@ class Agent:
         self.rules = plan.rules()
         self.queue = ServiceQueue(self.suite, plan.settings.tool_timeout) if self.suite else None
 
-    def undone(self, bindings: Iterable[Binding]) -> set[str]:
-        """The names of the tools whose calls a suite's set-up undoes, which are the suite's own."""
-        sources = {CASE_SOURCE, *self.plan.suite_sources} if self.suite and self.suite.set_up else set()
-        return {binding.spec.name for binding in bindings if binding.source in sources}
-
     def episode(self, task: Task) -> "Episode":
         """An episode with the plan's settings, which the caller may change before it runs."""
         plan, settings = self.plan, self.plan.settings
@@ -68,9 +63,22 @@ class Agent:
             await close(resource)
 
 
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """A node, with the user and the spending as they were there. The tools' state follows from the node's path."""
+
+    node: Node
+    user: User
+    counts: Counts
+
+
 @dataclass(eq=False, slots=True)
 class Episode:
-    """`hits` are the APIs that were retrieved. `meter` and `journal` tell what was done even if `run` raises."""
+    """`hits` are the APIs that were retrieved. `meter` and `journal` tell what was done even if `run` raises.
+
+    A `model` replies in place of the agent's, which still plays the user and the tools. With a `fork`, the search goes
+    on from a place in an earlier episode of the task.
+    """
 
     agent: Agent
     task: Task
@@ -82,6 +90,14 @@ class Episode:
     hits: Sequence[Hit] = ()
     meter: Meter = field(default_factory=lambda: Meter(Budget()))
     journal: Journal | None = None
+    model: Model | None = None
+    fork: Fork | None = None
+    user: User | None = None
+
+    def fork_at(self, node: Node) -> Fork:
+        """For the node at which the running search is about to ask."""
+        assert self.user
+        return Fork(node, self.user.copy(), replace(self.meter.counts))
 
     async def retrieve(self, text: str) -> None:
         """Offer the APIs that fit the text best, if the agent has a retriever."""
@@ -104,13 +120,16 @@ class Episode:
         ):
             started, marks = time.monotonic(), Marks(agent.suite, task, toolbox, case)
             search, user = await self._parties(toolbox, marks, observer, folder)
-            self.meter = search.meter
+            if self.fork:
+                search.retrace(self.fork.node)
+                user, search.meter.counts = self.fork.user.copy(), replace(self.fork.counts)
+            self.meter, self.user = search.meter, user
             trajectory = await solve(search, self.strategy, user)
             trajectory.method, trajectory.seconds = self.method, round(time.monotonic() - started, 4)
             trajectory.sources = _sources(trajectory, toolbox.bindings)
             if scored:
                 await marks.mark(trajectory, trajectory.answer or search.floor, agent.scorer)
-                forgot = self.journal and self.journal.replayed and not agent.undone(task.bindings)
+                forgot = self.journal and self.journal.replayed and not undone_by_suite(agent.plan, task.bindings)
                 if forgot and _failed_on_state(trajectory):
                     raise ToolgroveError(
                         "its state cannot be checked: it was resumed, and its tools have lost their memory"
@@ -121,7 +140,7 @@ class Episode:
         self, toolbox: Toolbox, marks: Marks, observer: Observer | None, folder: Folder | None
     ) -> tuple[Search, User]:
         agent, task, settings = self.agent, self.task, self.agent.plan.settings
-        undone = agent.undone(task.bindings)
+        undone = undone_by_suite(agent.plan, task.bindings)
         guarded = agent.tools.irreversible(task.bindings) - undone
         environment: Environment = toolbox
         if folder:
@@ -141,7 +160,7 @@ class Episode:
         own = agent.plan.user_model
         manner = (own.settings.temperature, own.max_tokens) if own else ()
         user = User(task, self._journalled(agent.user_model or agent.model), self.rules.seed, *manner)
-        model, guide = self._journalled(agent.model), self._guide(marks, user)
+        model, guide = self._journalled(self.model or agent.model), self._guide(marks, user)
         return Search(task, model, environment, self.pack, self.rules, observer, start=start, guide=guide), user
 
     def _journalled(self, model: Model) -> Model:

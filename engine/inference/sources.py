@@ -14,6 +14,7 @@ from engine.core.tools import Binding, Effect
 from engine.inference.plan import Plan, Settings, plan_run
 from engine.models.loading import build_model
 from engine.models.plan import check_url
+from engine.tasks.suite import load_suite
 from engine.toolbench import schemas
 from engine.toolbench.direct import DirectApis
 from engine.toolbench.service import ToolService
@@ -164,6 +165,19 @@ def build_sources(plan: Plan) -> dict[str, Source]:
             max_bytes=settings.max_reply_bytes,
         )
     return sources
+
+
+def undone_by_suite(plan: Plan, bindings: Iterable[Binding]) -> set[str]:
+    """The names of the tools whose calls a suite's set-up undoes, which are the suite's own."""
+    sources = {CASE_SOURCE, *plan.suite_sources} if plan.suite and load_suite(plan.suite).set_up else set()
+    return {binding.spec.name for binding in bindings if binding.source in sources}
+
+
+def unresettable(plan: Plan, bindings: Sequence[Binding]) -> set[str]:
+    """The names of the tools whose calls really happen, and are undone by nothing."""
+    tools = ToolRuntime(replace(plan, simulator=None, settings=plan.settings.model_copy(update={"record": None})))
+    run_to_end(tools.aclose())
+    return tools.irreversible(bindings) - undone_by_suite(plan, bindings)
 
 
 class ToolRuntime:

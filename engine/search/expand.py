@@ -99,10 +99,21 @@ class Search:
         """Give the user this answer, and begin their next turn. No search goes back past it."""
         answer.end, answer.user, answer.new_tools = None, fill(self.pack.user, query=turn.text), tuple(turn.tools)
         answer.messages = messages_of(answer, self.pack.protocol, self.rules.compat)
-        self.root = self.floor = answer
-        self._withheld -= set(turn.tools)
-        self._turn_starts += (len(answer.history()) - 1,)
+        self._begin_turn(answer)
         self.meter.counts.user_turns += 1
+
+    def retrace(self, end: Node) -> None:
+        """Copy the path to `end` from another search of this task. Nothing is called."""
+        node = self.root
+        for step in end.path()[1:]:
+            self.nodes.append(node := node.adopt(replace(step, children=[])))
+            if node.user is not None:
+                self._begin_turn(node)
+
+    def _begin_turn(self, answer: Node) -> None:
+        self.root = self.floor = answer
+        self._withheld -= set(answer.new_tools)
+        self._turn_starts += (len(answer.history()) - 1,)
 
     async def value(self, node: Node) -> float:
         """What the run's guide makes of the path to `node`; more is better. It is kept as the node's `score`."""

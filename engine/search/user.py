@@ -1,5 +1,6 @@
 """The user's side of a conversation: the turns that are scripted, and then those that a model plays."""
 
+import copy
 from itertools import dropwhile
 
 from engine.core.calls import final_answer
@@ -35,6 +36,12 @@ class User:
     @property
     def may_go_on(self) -> bool:
         return bool(self._script or self._to_play)
+
+    def copy(self) -> "User":
+        """One who has heard the same so far, and goes on apart from this one."""
+        twin = copy.copy(self)
+        twin._script, twin._heard = list(self._script), list(self._heard)
+        return twin
 
     def may_reply(self, answer: Node) -> bool:
         return bool(self._left_after(answer) or self._to_play)

@@ -2,8 +2,8 @@
 
 import socket
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch.distributed as dist
 
@@ -16,22 +16,30 @@ from engine.training.samples import read_blocks
 from engine.training.settings import TrainSettings
 
 
+@contextmanager
+def only_worker(device: str) -> Iterator[None]:
+    """A process group of this process alone. It stays for later trainings, since DeepSpeed holds on to it."""
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with environment(**alone):
+        if not dist.is_initialized():
+            backend = "nccl" if device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        yield
+
+
 class Trainer:
-    """This process as the only worker. Its process group stays for later trainings, since DeepSpeed holds on to it."""
+    """This process as the only worker."""
 
     workers: int = 1
 
     def __init__(self, plan: TrainingPlan) -> None:
         self._plan = plan
-        self._backend = "nccl" if choose_device(plan.settings.device) == "cuda" else "gloo"
+        self._device = choose_device(plan.settings.device)
         tables = ([plan.tokenising.table(block) for block in read_blocks(path, plan.kind)] for path in plan.files)
         self.corpus = plan.corpus(*tables)
 
     def fit(self, emit: Emit) -> list[LogPoint]:
-        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-        with environment(**alone):
-            if not dist.is_initialized():
-                dist.init_process_group(self._backend, store=dist.HashStore(), rank=0, world_size=1)
+        with only_worker(self._device):
             return train_worker(self._plan, self.corpus, emit)
 
 

@@ -1,7 +1,11 @@
 """One worker's part of the model under DeepSpeed: loading it, its checkpoints and its export."""
 
 import logging
+import math
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import deepspeed  # type: ignore[import-untyped]
@@ -11,15 +15,15 @@ import torch.distributed as dist
 import transformers
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from engine.core.errors import InputError, one_line
+from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.tools import derive_seed
 from engine.models.checkpoint import on_disk, write_card
 from engine.models.context import load_config
 from engine.models.local.loading import load_weights
-from engine.models.tokenizer import loading
+from engine.models.tokenizer import Tokenizer, loading
 from engine.training.deepspeed_internals import skip_shared_memory_backend
 from engine.training.output import CHECKPOINTS
-from engine.training.plan import TrainingPlan
+from engine.training.plan import LearnerPlan
 from engine.training.scoring import LabelScorer
 from engine.training.zero import deepspeed_config, warmup_steps
 
@@ -29,7 +33,7 @@ _TAG = "state"
 class Learner:
     """Every method is collective: all workers call it at the same point."""
 
-    def __init__(self, plan: TrainingPlan, steps: int) -> None:
+    def __init__(self, plan: LearnerPlan, steps: int, *, dropout: bool) -> None:
         self._plan, settings = plan, plan.settings
         skip_shared_memory_backend()
         deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -43,14 +47,40 @@ class Learner:
             settings, plan.own_config, workers=dist.get_world_size(), steps=steps, hidden_size=hidden_size
         )
         try:
-            self._model = _load(plan, config, zero)
-            self.engine = _initialize(plan, self._model, zero, steps)
+            self.model = _load(plan, config, zero, dropout)
+            self.engine = _initialize(plan, self.model, zero, steps)
         except (AssertionError, ValueError, TypeError, KeyError, AttributeError) as error:
             if not settings.deepspeed:
                 raise
             raise InputError(f"{settings.deepspeed}: DeepSpeed refuses it: {one_line(error)}") from None
         self.device = torch.device(self.engine.device or "cpu")
-        self.score = LabelScorer(self._model, self.engine, self.device, context)
+        self.score = LabelScorer(self.model, self.engine, self.device, context)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient of this worker's share of a step's loss."""
+        # DeepSpeed averages gradients over the workers, and this undoes it.
+        self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
+
+    def step(self, loss: float, number: int) -> dict[str, float]:
+        """Apply the gradients, and say at which rate and of what norm. Raises `ToolgroveError` if they diverge."""
+        engine = self.engine
+        self._check("loss", loss, number)
+        rate = engine.get_lr()[0]
+        engine.step()
+        norm = float(engine.get_global_grad_norm() or 0)
+        # In float16 an overflow is routine: DeepSpeed skips the step and lowers the loss scale.
+        if not self._plan.settings.fp16:
+            self._check("gradient", norm if norm >= 0 and engine.was_step_applied() else math.nan, number)
+        return {"learning_rate": rate, "grad_norm": norm}
+
+    def _check(self, name: str, value: float, number: int) -> None:
+        if not math.isfinite(value):
+            fp16 = self._plan.settings.fp16
+            advice = "use --bf16 instead of --fp16" if fp16 else "lower --learning_rate"
+            raise ToolgroveError(
+                f"the {name} is not finite at step {number}, so training stopped and these weights were not exported; "
+                + ("check the model's weights" if number == 1 and not fp16 else advice)
+            )
 
     def save(self, name: str, state: dict[str, Any]) -> None:
         settings, output = self._plan.settings, self._plan.output
@@ -71,8 +101,14 @@ class Learner:
         return state["toolgrove"]
 
     def export(self) -> None:
-        """A plain model or adapter. Sharded weights are gathered one at a time, into the first worker's host memory."""
-        plan, model, first = self._plan, self._model, dist.get_rank() == 0
+        """A plain model or adapter, with all that `infer` needs."""
+        self.write(self._plan.output.exporting, partial(_describe, self._plan))
+
+    def write(
+        self, opened: Callable[[], AbstractContextManager[str]], add: Callable[[str], None] | None = None
+    ) -> None:
+        """Save the weights in a folder, and `add` to it. They are gathered one by one, in the first worker's memory."""
+        plan, model, first = self._plan, self.model, dist.get_rank() == 0
         weights = {}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad or not plan.settings.lora:
@@ -82,15 +118,20 @@ class Learner:
         buffers = dict(model.named_buffers())
         weights |= {name: value.cpu() for name, value in model.state_dict().items() if name in buffers}
         if first:
-            with plan.output.exporting() as staged:
+            with opened() as staged:
                 options = {"save_embedding_layers": False} if plan.settings.lora else {}
                 model.save_pretrained(staged, state_dict=weights, **options)
-                plan.tokenising.encoder.tokenizer.hf.save_pretrained(staged)
-                write_card(staged, plan.card, plan.pack)
+                if add:
+                    add(staged)
         dist.barrier()
 
 
-def _load(plan: TrainingPlan, config: Any, zero: dict[str, Any]) -> Any:
+def _describe(plan: LearnerPlan, folder: str) -> None:
+    Tokenizer(plan.checkpoint.path).hf.save_pretrained(folder)
+    write_card(folder, plan.card, plan.pack)
+
+
+def _load(plan: LearnerPlan, config: Any, zero: dict[str, Any], dropout: bool) -> Any:
     settings = plan.settings
     dtype = torch.bfloat16 if settings.bf16 else torch.float16 if settings.fp16 else torch.float32
     # While this object lives, transformers shards each layer under ZeRO 3 as it is built.
@@ -106,14 +147,15 @@ def _load(plan: TrainingPlan, config: Any, zero: dict[str, Any]) -> Any:
         model.activation_checkpointing_enable({"use_reentrant": sharding.is_zero3()})
     if settings.lora:
         model = _with_adapter(plan, model)
-    if plan.kind == "pairs":
-        for module in model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.0
+    for module in () if dropout else model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0
     return model
 
 
-def _with_adapter(plan: TrainingPlan, model: Any) -> Any:
+def _with_adapter(plan: LearnerPlan, model: Any) -> Any:
     settings = plan.settings
     if adapter := plan.checkpoint.lora_path:
         with loading(adapter):
@@ -138,7 +180,7 @@ def _with_adapter(plan: TrainingPlan, model: Any) -> Any:
         raise InputError(f"--lora_target_modules: {one_line(error)}") from None
 
 
-def _initialize(plan: TrainingPlan, model: Any, zero: dict[str, Any], steps: int) -> Any:
+def _initialize(plan: LearnerPlan, model: Any, zero: dict[str, Any], steps: int) -> Any:
     """The optimiser and the schedule are the user's JSON's where it has them."""
     settings = plan.settings
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

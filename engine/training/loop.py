@@ -9,20 +9,23 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import logsigmoid
 
-from engine.core.errors import InputError, ToolgroveError
+from engine.core.errors import InputError
 from engine.core.tools import derive_seed
-from engine.training.plan import TrainingPlan
+from engine.training.plan import LearnerPlan, TrainingPlan
 from engine.training.reports import LogPoint
 from engine.training.samples import Samples, TrainingData
 from engine.training.scoring import Example
 from engine.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from engine.training.learner import Learner
 
 #: Takes a point of the log, or a line for the user.
 Emit = Callable[[LogPoint | str], None]
@@ -126,8 +129,6 @@ class Preference:
 
 def train_worker(plan: TrainingPlan, corpus: TrainingData, emit: Emit) -> list[LogPoint]:
     """Train from the latest checkpoint to the end, export, and return the whole log. Only the first worker emits."""
-    if not plan.output.manifest():
-        raise InputError(f"{plan.output.name}: a worker cannot see it; --output_dir must be shared by all nodes")
     loop = _Loop(plan, corpus, emit if dist.get_rank() == 0 else lambda event: None)
     try:
         return loop.run()
@@ -135,16 +136,22 @@ def train_worker(plan: TrainingPlan, corpus: TrainingData, emit: Emit) -> list[L
         loop.learner.engine.destroy()
 
 
+def start_learner(plan: LearnerPlan, steps: int, *, dropout: bool) -> "Learner":
+    if not plan.output.manifest():
+        raise InputError(f"{plan.output.name}: a worker cannot see it; --output_dir must be shared by all nodes")
+    # DeepSpeed reads this as it is imported.
+    os.environ["DS_ACCELERATOR"] = "cpu" if dist.get_backend() == "gloo" else "cuda"
+    from engine.training.learner import Learner
+
+    return Learner(plan, steps, dropout=dropout)
+
+
 class _Loop:
     def __init__(self, plan: TrainingPlan, corpus: TrainingData, emit: Emit) -> None:
-        # DeepSpeed reads this as it is imported.
-        os.environ["DS_ACCELERATOR"] = "cpu" if dist.get_backend() == "gloo" else "cuda"
-        from engine.training.learner import Learner
-
         self._plan, self._settings, self._corpus, self._emit = plan, plan.settings, corpus, emit
         self._rank, self._workers = dist.get_rank(), dist.get_world_size()
         self._steps = plan_steps(corpus, plan.settings, self._workers)
-        self.learner = Learner(plan, len(self._steps))
+        self.learner = start_learner(plan, len(self._steps), dropout=plan.kind != "pairs")
         self._objective: Objective = Likelihood(corpus.samples)
         if plan.kind == "pairs":
             self._objective = Preference(corpus.samples, plan.settings.dpo_beta, self.learner.device)
@@ -199,19 +206,12 @@ class _Loop:
             engine.set_gradient_accumulation_boundary(place == len(shares))
             scores = self.learner.score(samples.examples(indices) or _FILLER)
             sums = self._objective.sums(indices, scores) if len(indices) else scores * 0
-            # DeepSpeed averages gradients over the workers, and this undoes it.
-            engine.backward(sums[0] * (self._workers / weight), scale_wrt_gas=False)
+            self.learner.backward(sums[0] / weight)
             totals += sums.detach()
         means = self._means(totals, weight)
-        self._check("loss", means["loss"], number)
-        rate = engine.get_lr()[0]
-        engine.step()
-        norm = float(engine.get_global_grad_norm() or 0)
-        # In float16 an overflow is routine: DeepSpeed skips the step and lowers the loss scale.
-        if not settings.fp16:
-            self._check("gradient", norm if norm >= 0 and engine.was_step_applied() else math.nan, number)
+        means |= self.learner.step(means["loss"], number)
         speed = int(samples.labels[step.samples].sum()) / (time.perf_counter() - started)
-        return means | {"learning_rate": rate, "grad_norm": norm, "supervised_tokens_per_second": speed}
+        return means | {"supervised_tokens_per_second": speed}
 
     def _validate(self) -> dict[str, float]:
         held_out = self._corpus.validation
@@ -247,14 +247,6 @@ class _Loop:
     def _log(self, point: LogPoint) -> None:
         self._history.append(point)
         self._emit(point)
-
-    def _check(self, name: str, value: float, number: int) -> None:
-        if not math.isfinite(value):
-            advice = "use --bf16 instead of --fp16" if self._settings.fp16 else "lower --learning_rate"
-            raise ToolgroveError(
-                f"the {name} is not finite at step {number}, so training stopped and nothing was exported; "
-                + ("check the model's weights" if number == 1 and not self._settings.fp16 else advice)
-            )
 
 
 def _due(strategy: str, every: int, number: int, step: Batch) -> bool:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,31 +23,33 @@ class TrainingFolder(JobFolder):
     """The manifest names a checkpoint only once every worker has written its part, so a kill leaves a whole one."""
 
     MANIFEST, MARKER = "training.json", "toolgrove_training"
+    #: The subfolders that a fresh start deletes.
+    WORKING: tuple[str, ...] = (CHECKPOINTS, LOGS)
 
-    def finished(self, identity: dict[str, Any]) -> dict[str, Any] | None:
+    def finished(self, identity: dict[str, Any], unchanged: Collection[str] | None = None) -> dict[str, Any] | None:
         """The result, if this training's model is there. Raises `InputError` if the folder holds another's work."""
         stored = self.manifest()
         if not stored or not (stored["checkpoints"] or stored["result"]):
             return None
-        self.refuse_changes(stored["settings"], identity, _WAY_OUT)
+        self.refuse_changes(stored["settings"], identity, _WAY_OUT, unchanged)
         return stored["result"] if set(stored["files"]) <= self._names("") else None
 
-    def open(self, identity: dict[str, Any], *, overwrite: bool) -> None:
+    def open(self, identity: dict[str, Any], *, overwrite: bool, unchanged: Collection[str] | None = None) -> None:
         """Resume, or else start afresh. An earlier training's model stays until the new one takes its place."""
         stored = self.manifest()
-        if not stored and {"config.json", ADAPTER, CHECKPOINTS, LOGS} & self._names(""):
+        if not stored and {"config.json", ADAPTER, *self.WORKING} & self._names(""):
             raise InputError(f"{self.name}: it holds a model or logs that this command did not write; choose another")
         self.create()
         if stored and stored["checkpoints"] and not overwrite:
-            self.finished(identity)
+            self.finished(identity, unchanged)
             return
         files = stored["files"] if stored else []
         self.save(
             self.MANIFEST,
             {"created_by": __version__, "settings": identity, "checkpoints": [], "files": files, "result": None},
         )
-        self.delete_folder(CHECKPOINTS)
-        self.delete_folder(LOGS)
+        for name in self.WORKING:
+            self.delete_folder(name)
 
     def update(self, **fields: Any) -> None:
         self.save(self.MANIFEST, (self.manifest() or {}) | fields)
@@ -74,7 +76,7 @@ class TrainingFolder(JobFolder):
     def would_replace(self, model: str) -> bool:
         """Whether a training here writes over, or deletes, the model at that place."""
         ours, theirs = (os.path.realpath(f.name) if f.local else f.name for f in (self, Folder(model)))
-        return theirs == ours or f"{theirs}/".startswith((f"{ours}/{CHECKPOINTS}/", f"{ours}/{LOGS}/"))
+        return theirs == ours or f"{theirs}/".startswith(tuple(f"{ours}/{name}/" for name in self.WORKING))
 
     def latest(self) -> str | None:
         names = (self.manifest() or {}).get("checkpoints")

@@ -1,5 +1,6 @@
 """Everything that is read and checked before a worker starts."""
 
+import datetime
 import hashlib
 import os
 from dataclasses import dataclass
@@ -14,25 +15,32 @@ from engine.models.context import load_config
 from engine.models.plan import DEFAULT_CONTEXT
 from engine.training.output import TrainingFolder
 from engine.training.samples import Tokenising, TrainingData
-from engine.training.settings import TrainSettings
-from engine.training.zero import deepspeed_config, reconcile
+from engine.training.settings import LearnerSettings, TrainSettings
+from engine.training.zero import Settings, deepspeed_config, reconcile
 
 _ROPE_FIELDS = ("rope_parameters", "max_position_embeddings")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TrainingPlan:
-    """`kind` is "rows" for SFT or "pairs" for DPO. `identity` is what a resumed run must share with its start."""
+class LearnerPlan:
+    """`own_config` is the user's DeepSpeed JSON. `identity` is what a resumed run must share with its start."""
 
-    settings: TrainSettings
-    kind: str
+    settings: LearnerSettings
     checkpoint: Checkpoint
-    tokenising: Tokenising
     card: Card
     pack: Pack
     own_config: dict[str, Any]
     output: TrainingFolder
     identity: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrainingPlan(LearnerPlan):
+    """`kind` is "rows" for SFT or "pairs" for DPO."""
+
+    settings: TrainSettings
+    kind: str
+    tokenising: Tokenising
 
     @property
     def files(self) -> list[str]:
@@ -56,24 +64,15 @@ def make_plan(settings: TrainSettings) -> TrainingPlan:
     model, data, folder = settings.model_name_or_path, settings.data_path, settings.output_dir
     if not (model and data and folder):
         raise InputError("--model_name_or_path, --data_path and --output_dir are needed")
-    if settings.local and (settings.num_workers or 1) > 1:
-        raise InputError("--local trains with one worker; leave it out to use --num_workers")
-    own = read_object(settings.deepspeed) if settings.deepspeed else {}
-    settings = reconcile(settings, own)
-    deepspeed_config(settings, own | {"train_batch_size": "auto"}, workers=1, steps=1, hidden_size=1)
+    settings, own = reconciled(settings)
     header = _header(data, settings)
     assert header.pack
     output = TrainingFolder(folder)
     checkpoint = _checkpoint(model, settings)
-    if any(map(output.would_replace, filter(None, (checkpoint.path, checkpoint.lora_path)))):
-        raise InputError("--output_dir is the folder of the model that is trained; choose another")
+    settings = fitted_to(checkpoint, settings, output)
     adapter = checkpoint.lora_path
     weights = fingerprint(checkpoint.path) + (f" + {fingerprint(adapter, ADAPTER)}" if adapter else "")
-    cache = settings.cache_dir and os.path.abspath(os.path.expanduser(settings.cache_dir))
-    settings = settings.model_copy(update={"lora": settings.lora or bool(adapter), "cache_dir": cache})
-    if not settings.lora and any(name.startswith("lora_") for name in settings.model_fields_set):
-        raise InputError("a --lora_… setting is given without --lora")
-    limit, card = _card(checkpoint, header)
+    limit, card = plan_card(checkpoint, header.format, header.today)
     tokenising = Tokenising(path=checkpoint.path, identity=weights, format=header.format, limit=limit)
     template = tokenising.encoder.tokenizer.hf.chat_template
     if header.template not in (None, digest(str(template))):
@@ -96,6 +95,27 @@ def make_plan(settings: TrainSettings) -> TrainingPlan:
         output=output,
         identity=identity,
     )
+
+
+def reconciled(settings: Settings) -> tuple[Settings, dict[str, Any]]:
+    """The settings with what the user's DeepSpeed JSON decides, and that JSON. Raises `InputError`."""
+    if settings.local and (settings.num_workers or 1) > 1:
+        raise InputError("--local trains with one worker; leave it out to use --num_workers")
+    own = read_object(settings.deepspeed) if settings.deepspeed else {}
+    settings = reconcile(settings, own)
+    deepspeed_config(settings, own | {"train_batch_size": "auto"}, workers=1, steps=1, hidden_size=1)
+    return settings, own
+
+
+def fitted_to(checkpoint: Checkpoint, settings: Settings, output: TrainingFolder) -> Settings:
+    """An adapter is trained further. Raises `InputError`."""
+    if any(map(output.would_replace, filter(None, (checkpoint.path, checkpoint.lora_path)))):
+        raise InputError("--output_dir is the folder of the model that is trained; choose another")
+    cache = settings.cache_dir and os.path.abspath(os.path.expanduser(settings.cache_dir))
+    settings = settings.model_copy(update={"lora": settings.lora or bool(checkpoint.lora_path), "cache_dir": cache})
+    if not settings.lora and any(name.startswith("lora_") for name in settings.model_fields_set):
+        raise InputError("a --lora_… setting is given without --lora")
+    return settings
 
 
 def _header(path: str, settings: TrainSettings) -> Header:
@@ -125,7 +145,7 @@ def _checkpoint(model: str, settings: TrainSettings) -> Checkpoint:
     )
 
 
-def _card(checkpoint: Checkpoint, header: Header) -> tuple[int, Card]:
+def plan_card(checkpoint: Checkpoint, format: str, today: datetime.date | None) -> tuple[int, Card]:
     """The limit of a row, and the export's card. A low limit does not shorten the context that is served."""
     config, limit = load_config(checkpoint)
     plain, context = load_config(Checkpoint(path=checkpoint.path, max_length=DEFAULT_CONTEXT))
@@ -135,7 +155,7 @@ def _card(checkpoint: Checkpoint, header: Header) -> tuple[int, Card]:
     elif earlier := read_card(checkpoint.lora_path or checkpoint.path):
         context = earlier.context
     rope = after if before != after else {}
-    return limit, Card(format=header.format, context=max(context, limit), rope=rope, today=header.today)
+    return limit, Card(format=format, context=max(context, limit), rope=rope, today=today)
 
 
 def _file_digest(path: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from engine.core.terminal import note
 
 if TYPE_CHECKING:
-    from engine.training.plan import TrainingPlan
+    from engine.training.plan import LearnerPlan
 
 #: A point of the log: `step`, `steps` and `epoch`, and whichever of `loss`, `eval_loss` and so on were measured.
 LogPoint = dict[str, float]
@@ -45,9 +45,11 @@ def describe(counts: dict[str, int], kind: str, limit: int) -> str:
 
 @contextmanager
 def reporting(
-    plan: "TrainingPlan", on_progress: Callable[[LogPoint], None] | None
+    plan: "LearnerPlan",
+    on_progress: Callable[[LogPoint], None] | None,
+    line: Callable[[LogPoint], list[str]] | None = None,
 ) -> Iterator[Callable[[LogPoint | str], None]]:
-    """Yields the function that takes the first worker's events."""
+    """Yields the function that takes the first worker's events. `line` gives what to show of a point."""
     from tensorboardX import SummaryWriter
 
     from engine.training.output import LOGS
@@ -69,13 +71,16 @@ def reporting(
                 if board is None:
                     # Points that an earlier sitting logged after its last checkpoint are void.
                     folder = stack.enter_context(plan.output.writing(LOGS))
-                    board = stack.enter_context(SummaryWriter(folder, purge_step=int(step), flush_secs=10))
+                    board = stack.enter_context(SummaryWriter(folder, purge_step=int(step)))
                 for name in event.keys() - _PLACE:
                     tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
                     board.add_scalar(tag, event[name], int(step))
-            if not settings.disable_tqdm and (now - printed >= _SECONDS_BETWEEN_LINES or "eval_loss" in event):
+                board.flush()
+            validated = any(name.startswith("eval_") for name in event)
+            if not settings.disable_tqdm and (now - printed >= _SECONDS_BETWEEN_LINES or validated):
                 left = (now - first[1]) / (step - first[0]) * (event["steps"] - step) if step > first[0] else 0
-                note(_line(event, left))
+                parts = (line or _line)(event) + [f"{datetime.timedelta(seconds=round(left))} left"] * bool(left)
+                note(f"step {step}/{event['steps']}: {', '.join(parts)}")
                 printed = now
             if on_progress:
                 on_progress(event)
@@ -83,11 +88,9 @@ def reporting(
         yield emit
 
 
-def _line(point: LogPoint, seconds_left: float) -> str:
+def _line(point: LogPoint) -> list[str]:
     shown = {"loss": "loss", "accuracy": "accuracy", "eval_loss": "validation loss"}
     parts = [f"{label} {point[name]:.4f}" for name, label in shown.items() if name in point]
     if "supervised_tokens_per_second" in point:
         parts.append(f"{point['supervised_tokens_per_second']:,.0f} supervised tokens a second")
-    if seconds_left:
-        parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
-    return f"step {point['step']}/{point['steps']}: {', '.join(parts)}"
+    return parts

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from engine.models.transformers_internals import attention_of
 
@@ -154,9 +154,10 @@ class LabelScorer:
         original, training = attention_of(model), model.training
         forward.eval()
         with torch.no_grad():
-            expected = self._padded(probe)
+            expected = self._of_labels(probe, *self._padded(probe))
             model.set_attn_implementation(ATTENTION)
-            found, tree = self._merged(probe)
+            logits, rows, tree = self._merged(probe)
+            found = self._of_labels(probe, logits, rows)
         forward.train(training)
         tolerance = 1e-4 if model.dtype == torch.float32 else 3e-2
         close = bool((found - expected).norm() <= tolerance * expected.norm())
@@ -165,28 +166,35 @@ class LabelScorer:
             model.set_attn_implementation(original)
 
     def __call__(self, examples: Sequence[Example]) -> torch.Tensor:
-        each = self._merged(examples)[0] if self.merges else self._padded(examples)
+        each = self._of_labels(examples, *self.logits(examples))
         return torch.stack([part.sum() for part in each.split([len(example.labels) for example in examples])])
 
-    def _merged(self, examples: Sequence[Example]) -> tuple[torch.Tensor, _Tree]:
+    def logits(self, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Rows of logits, and for each label in order the row that predicts it. Labels after one prefix share a row."""
+        return self._merged(examples)[:2] if self.merges else self._padded(examples)
+
+    def _of_labels(self, examples: Sequence[Example], logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        labels = self._tensor(np.concatenate([example.labels for example in examples]))
+        return logits.float().log_softmax(1)[rows, labels]
+
+    def _merged(self, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor, _Tree]:
         layout = merge(examples)
+        predictors, rows = np.unique(layout.predictors, return_inverse=True)
         tree = _Tree(layout.sizes, [len(path) for path in layout.paths], self._tensor(np.concatenate(layout.paths)))
         logits = self._forward(
             input_ids=self._tensor(layout.tokens)[None],
             position_ids=self._tensor(layout.positions)[None],
-            logits_to_keep=self._tensor(layout.predictors),
+            logits_to_keep=self._tensor(predictors),
             use_cache=False,
             tree=tree,
         ).logits[0]
-        labels = self._tensor(np.concatenate([example.labels for example in examples]))
-        return -cross_entropy(logits.float(), labels, reduction="none"), tree
+        return logits, self._tensor(rows), tree
 
-    def _padded(self, examples: Sequence[Example]) -> torch.Tensor:
+    def _padded(self, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         """Padding follows every real token, so a causal model needs no mask for it."""
         tokens, labels = map(self._tensor, pad(examples))
-        logits = self._forward(input_ids=tokens[:, :-1], use_cache=False).logits
-        wanted = labels[:, 1:] != IGNORED
-        return -cross_entropy(logits[wanted].float(), labels[:, 1:][wanted], reduction="none")
+        logits = self._forward(input_ids=tokens[:, :-1], use_cache=False).logits[labels[:, 1:] != IGNORED]
+        return logits, torch.arange(len(logits), device=self._device)
 
     def _tensor(self, numbers: np.ndarray) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self._device)

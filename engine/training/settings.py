@@ -10,22 +10,12 @@ When = Literal["no", "epoch", "steps"]
 Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup"]
 
 
-class TrainSettings(RaySettings):
-    model_name_or_path: PathText | None = free(FILES, "a model's hub name or folder; an adapter's is trained further")
-    data_path: LocalPath | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
-    eval_data_path: LocalPath | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
+class LearnerSettings(RaySettings):
+    """Those that fine-tuning and reinforcement learning have in common."""
+
     output_dir: PathText | None = free(FILES, "for the model, its checkpoints and logs: a path or a URI")
     overwrite_output_dir: bool = free(FILES, "start afresh; the earlier model stays until the new one is stored", False)
-    prompt_pack: PathText | None = free(FILES, "the pack to export, for a ToolLLaMA file with wording of its own")
     cache_dir: LocalPath | None = free(FILES, "where to download weights to")
-
-    dpo_beta: float = option(LOSS, "for a file of pairs: how closely DPO keeps to the starting model", 0.1, gt=0)
-    model_max_length: int | None = option(
-        LOSS, "longer rows are dropped; RoPE is scaled to reach it (default: 8192, or the model's if less)", ge=16
-    )
-    source_model_max_length: int | None = option(
-        LOSS, "the context that the model was trained with (default: from its config)", ge=16
-    )
 
     lora: bool = option(LORA, "train an adapter and leave the model's weights as they are", False)
     lora_r: int = option(LORA, "the rank", 8, ge=1, le=4096)
@@ -36,7 +26,6 @@ class TrainSettings(RaySettings):
     )
     lora_bias: Literal["none", "all", "lora_only"] = option(LORA, "which biases to train", "none")
 
-    num_train_epochs: float = option(STEPS, "passes over the data", 2, gt=0, le=10_000)
     max_steps: int = option(STEPS, "if above 0, this many steps instead of the epochs", -1, le=10_000_000)
     per_device_train_batch_size: int = option(STEPS, "rows or pairs for a worker's pass", 2, ge=1, le=65_536)
     gradient_accumulation_steps: int = option(STEPS, "passes for a step", 8, ge=1, le=65_536)
@@ -60,16 +49,8 @@ class TrainSettings(RaySettings):
     tf32: bool = option(MEMORY, "let a GPU round float32 products to TF32", False)
     gradient_checkpointing: bool = free(MEMORY, "compute activations again instead of keeping them", False)
 
-    eval_fraction: float = option(REPORTS, "the share of trees held out, without --eval_data_path", 0.02, ge=0, lt=1)
-    per_device_eval_batch_size: int | None = free(REPORTS, "(default: as in training)", ge=1, le=65_536)
-    evaluation_strategy: When = free(
-        REPORTS, "when to validate, besides the start and the end", "epoch", aliases=["eval_strategy"]
-    )
-    eval_steps: int = free(REPORTS, "steps between validations, with the strategy `steps`", 500, ge=1)
-    save_strategy: When = free(REPORTS, "when to save a checkpoint", "steps")
     save_steps: int = free(REPORTS, "steps between checkpoints, with the strategy `steps`", 100, ge=1)
     save_total_limit: int = free(REPORTS, "how many checkpoints to keep", 1, ge=1)
-    logging_steps: int = free(REPORTS, "steps between points of the log", 1, ge=1)
     report_to: Literal["tensorboard", "none"] = free(REPORTS, "where the log goes besides the screen", "tensorboard")
     disable_tqdm: bool = free(REPORTS, "show no progress", False)
 
@@ -78,6 +59,29 @@ class TrainSettings(RaySettings):
     cpus_per_worker: int | None = free(RUNNING, "(default: 1 beside a GPU, else an equal share)", ge=1)
     max_restarts: int = free(RUNNING, "how often to resume after a worker dies", 3, ge=0, le=1000)
 
+
+class TrainSettings(LearnerSettings):
+    model_name_or_path: PathText | None = free(FILES, "a model's hub name or folder; an adapter's is trained further")
+    data_path: LocalPath | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
+    eval_data_path: LocalPath | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
+    prompt_pack: PathText | None = free(FILES, "the pack to export, for a ToolLLaMA file with wording of its own")
+    dpo_beta: float = option(LOSS, "for a file of pairs: how closely DPO keeps to the starting model", 0.1, gt=0)
+    model_max_length: int | None = option(
+        LOSS, "longer rows are dropped; RoPE is scaled to reach it (default: 8192, or the model's if less)", ge=16
+    )
+    source_model_max_length: int | None = option(
+        LOSS, "the context that the model was trained with (default: from its config)", ge=16
+    )
+
+    num_train_epochs: float = option(STEPS, "passes over the data", 2, gt=0, le=10_000)
+    eval_fraction: float = option(REPORTS, "the share of trees held out, without --eval_data_path", 0.02, ge=0, lt=1)
+    per_device_eval_batch_size: int | None = free(REPORTS, "(default: as in training)", ge=1, le=65_536)
+    evaluation_strategy: When = free(
+        REPORTS, "when to validate, besides the start and the end", "epoch", aliases=["eval_strategy"]
+    )
+    eval_steps: int = free(REPORTS, "steps between validations, with the strategy `steps`", 500, ge=1)
+    save_strategy: When = free(REPORTS, "when to save a checkpoint", "steps")
+    logging_steps: int = free(REPORTS, "steps between points of the log", 1, ge=1)
     conv_template: Literal["tool-llama-single-round"] | None = free(IGNORED, "the data file names its format")
     lazy_preprocess: bool = free(IGNORED, "rows are tokenised once, in parallel", False)
     prediction_loss_only: bool = free(IGNORED, "validation gives only the loss", False)

@@ -1,12 +1,13 @@
 """DeepSpeed's configuration: from the settings, or the user's own JSON with its `auto` values filled in."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from engine.core.errors import InputError, validated
-from engine.training.settings import TrainSettings
+from engine.training.settings import LearnerSettings
 
 AUTO = "auto"
+Settings = TypeVar("Settings", bound=LearnerSettings)
 # The places that mean the same as a setting. Either may say it, and they must not disagree.
 _SETTINGS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -25,17 +26,17 @@ _FSDP_OTHERS = {"auto_wrap", "offload"}
 _BUCKET = 50_000_000
 
 
-def reconcile(settings: TrainSettings, own: dict[str, Any]) -> TrainSettings:
+def reconcile(settings: Settings, own: dict[str, Any]) -> Settings:
     """The settings, with what `--fsdp` and the user's JSON, `own`, decide. Raises `InputError` on a conflict."""
     decided = _from_fsdp(settings.fsdp or "")
     for place, name in _SETTINGS.items():
         if (value := _get(own, place)) not in (None, AUTO):
             decided[name] = (value, f"{settings.deepspeed}: {place}")
-    values = settings.model_dump(include=settings.model_fields_set)
+    values = settings.given()
     for name, (value, source) in decided.items():
         if values.setdefault(name, value) != value:
             raise InputError(f"{source} means --{name} {value}, which is given as {values[name]}; leave one out")
-    settings = validated(TrainSettings, values, settings.deepspeed)
+    settings = validated(type(settings), values, settings.deepspeed)
     if settings.bf16 and settings.fp16:
         raise InputError("bf16 and fp16 are both set; choose one")
     if settings.offload == "all" and settings.zero_stage != 3:
@@ -55,12 +56,12 @@ def _from_fsdp(options: str) -> dict[str, tuple[Any, str]]:
     return decided
 
 
-def warmup_steps(settings: TrainSettings, steps: int) -> int:
+def warmup_steps(settings: LearnerSettings, steps: int) -> int:
     return settings.warmup_steps or math.ceil(settings.warmup_ratio * steps)
 
 
 def deepspeed_config(
-    settings: TrainSettings, own: dict[str, Any], *, workers: int, steps: int, hidden_size: int
+    settings: LearnerSettings, own: dict[str, Any], *, workers: int, steps: int, hidden_size: int
 ) -> dict[str, Any]:
     """`settings` are reconciled ones. An `auto` gets the value that Hugging Face's trainer would give it."""
     rows = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * workers
@@ -91,7 +92,7 @@ def deepspeed_config(
     return _laid_over(_defaults(settings), filled(own, ""))
 
 
-def _defaults(settings: TrainSettings) -> dict[str, Any]:
+def _defaults(settings: LearnerSettings) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": settings.zero_stage,
         "reduce_bucket_size": _BUCKET,

@@ -1,0 +1,166 @@
+"""Everything that is read and checked before the first rollout, and which tasks each step gets."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from engine.core.errors import InputError
+from engine.core.plugins import digest_all
+from engine.core.task import Task
+from engine.core.tools import derive_seed
+from engine.evaluation.judges import JudgePlan, plan_judge
+from engine.evaluation.settings import EvaluationSettings
+from engine.execution import DEFAULT_IN_FLIGHT, Work
+from engine.inference.job import Job, Queries, check_job
+from engine.inference.plan import Settings
+from engine.inference.run_folder import RunFolder
+from engine.inference.sources import unresettable
+from engine.reinforcement.output import RlFolder
+from engine.reinforcement.rollouts import Grower
+from engine.reinforcement.settings import EVAL_CASES, FULL_RATE, SUITE_CASES, UNUSED, RlSettings
+from engine.tasks.suite import load_suite
+from engine.training.plan import LearnerPlan, fitted_to, plan_card, reconciled
+
+_JUDGES = ("judge_model", "judge_path", "evaluator")
+#: The model's part of a GPU that the trainer uses too.
+SHARED_GPU = 0.4
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RlPlan(LearnerPlan):
+    """`job` is the search that validation runs, as `infer` would. It has the `train` tasks and those `held_out`."""
+
+    settings: RlSettings
+    output: RlFolder
+    job: Job
+    train: list[Task]
+    held_out: list[Task]
+    judge: JudgePlan | None
+
+    def tasks_of(self, step: int) -> list[Task]:
+        """They depend on the seed and the step alone, and no task comes twice in a step."""
+        size = min(self.settings.tasks_per_step, len(self.train))
+        epoch, place = divmod(step - 1, len(self.train) // size)
+        order = _order(len(self.train), self.settings.seed, epoch)
+        return [self.train[index] for index in order[place * size :][:size]]
+
+    def work(self, *, gpu_share: float = 1, replicas: int | None = None) -> Work:
+        """Its workers take an `Order`."""
+        settings, plan = self.settings, self.job.plan
+        running = {
+            "num_thread": settings.num_thread or max(settings.tasks_per_step, DEFAULT_IN_FLIGHT),
+            "num_replicas": replicas,
+        }
+        job = replace(self.job, plan=replace(plan, settings=plan.settings.model_copy(update=running)))
+        return replace(
+            job.work(RunFolder(self.output.location)),
+            worker=partial(Grower, plan, settings.rollouts, settings.temperature, self.forks, self.judge),
+            model=replace(plan.model, live=True, gpu_share=gpu_share),
+            secrets=self.secrets(),
+        )
+
+    @property
+    def forks(self) -> int:
+        return self.settings.rollouts // 2 if self.settings.forks is None else self.settings.forks
+
+    def secrets(self) -> list[str]:
+        return self.job.plan.secrets() + (self.judge.model.secrets() if self.judge and self.judge.model else [])
+
+
+@lru_cache(1)
+def _order(count: int, *seed: object) -> np.ndarray:
+    return np.random.default_rng(derive_seed("order", *seed)).permutation(count)
+
+
+def make_plan(settings: RlSettings, queries: Queries | None = None) -> RlPlan:
+    """Raises `InputError`, and writes nothing."""
+    _check_settings(settings)
+    settings, own = reconciled(settings)
+    assert settings.output_dir
+    output = RlFolder(settings.output_dir)
+    job = check_job(_search_settings(settings), queries)
+    model = job.plan.model
+    if not (model.checkpoint and model.format):
+        raise InputError("--backbone_model: only a Hugging Face model in --model_path can be trained")
+    settings = fitted_to(model.checkpoint, settings, output)
+    if not settings.lora and "learning_rate" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"learning_rate": FULL_RATE})
+    if settings.runtime != "builtin" and not (settings.runtime == "vllm" and settings.lora):
+        raise InputError(f"--runtime {settings.runtime}: new weights reach only builtin, or vllm with --lora")
+    named = any(getattr(settings, name) for name in _JUDGES)
+    judge = plan_judge(settings.part(EvaluationSettings)) if named else None
+    _check_tasks(job, judged=named)
+    train, held_out = _split(job.tasks, settings)
+    identity: dict[str, Any] = settings.pinned() | job.identity
+    identity |= {
+        "rollout_temperature": settings.temperature,
+        "tasks": f"{len(job.tasks)} ({digest_all(task.id for task in job.tasks)})",
+        "judge": judge and judge.identity,
+        "deepspeed": digest_all([repr(own)]),
+        # A schedule that is laid out over all the steps cannot be made longer.
+        "scheduled_steps": settings.max_steps
+        if settings.warmup_ratio or "scheduler" in own or not settings.lr_scheduler_type.startswith("constant")
+        else None,
+    }
+    # An adapter reaches the model as its first version.
+    base = replace(model, checkpoint=replace(model.checkpoint, lora_path=None))
+    return RlPlan(
+        settings=settings,
+        job=replace(job, plan=replace(job.plan, model=base)),
+        train=train,
+        held_out=held_out,
+        judge=judge,
+        checkpoint=model.checkpoint,
+        card=plan_card(model.checkpoint, model.format, model.settings.today)[1],
+        pack=model.pack,
+        own_config=own,
+        output=output,
+        identity=identity,
+    )
+
+
+def _check_settings(settings: RlSettings) -> None:
+    if unused := settings.model_fields_set & UNUSED.keys():
+        raise InputError(f"--{min(unused)} is not a setting of rl; use {UNUSED[min(unused)]}")
+    if not (settings.model_path and settings.output_dir):
+        raise InputError("--model_path and --output_dir are needed")
+    if (settings.forks or 0) >= settings.rollouts:
+        raise InputError("--forks must be fewer than --rollouts, since a fork needs a path to branch off")
+    if settings.scorer and any(getattr(settings, name) for name in _JUDGES):
+        raise InputError("give either --scorer or a judge")
+    if settings.sees_check:
+        raise InputError("--guide check would show validation its own answers; choose another guide")
+
+
+def _search_settings(settings: RlSettings) -> Settings:
+    given: dict[str, Any] = settings.given(Settings) | {"task_split": settings.task_split, "seed": settings.seed}
+    if settings.task and not settings.task_cases:
+        cases = load_suite(settings.task).drawn(SUITE_CASES, settings.task_split, settings.task_seed)
+        given["task_cases"] = len(cases) or 1
+    return Settings.model_construct(**{n: v for n, v in given.items() if n not in ("lora", "temperature")})
+
+
+def _check_tasks(job: Job, *, judged: bool) -> None:
+    plan = job.plan
+    scored = judged or plan.scorer or (plan.suite and load_suite(plan.suite).scorer)
+    for task in job.tasks:
+        expected = (task.case.answer, task.case.state, task.case.steps) if task.case else (task.expected,)
+        if not scored and all(each is None for each in expected):
+            raise InputError(f"nothing gives query {task.id} a reward; add `expected`, a --scorer or a judge")
+    offered = [*(job.corpus.bindings if job.corpus else ()), *(each for task in job.tasks for each in task.bindings)]
+    if names := unresettable(plan, offered):
+        raise InputError(
+            f"a call of {min(names)} cannot be undone, and every rollout would repeat it; mark it @observation or "
+            "@action(irreversible=False), or with --effects, or give its suite a set_up that resets the service"
+        )
+
+
+def _split(tasks: list[Task], settings: RlSettings) -> tuple[list[Task], list[Task]]:
+    """By the tasks' seed, so that runs with other seeds are validated on the same tasks."""
+    count = min(EVAL_CASES, len(tasks) // 5) if settings.eval_cases is None else settings.eval_cases
+    if count >= len(tasks):
+        raise InputError(f"--eval_cases {count} leaves none of the {len(tasks)} tasks to train on")
+    held = set(_order(len(tasks), "held out", settings.task_seed)[:count].tolist())
+    return [t for i, t in enumerate(tasks) if i not in held], [t for i, t in enumerate(tasks) if i in held]

@@ -1,0 +1,50 @@
+"""What a run of `rl` tells its user: a line for each step, and the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.training.reports import LogPoint
+
+_SHOWN = {
+    "reward": "reward {:.3f}",
+    "eval_reward": "held out {:.3f}",
+    "entropy": "entropy {:.3f}",
+    "kl": "KL {:.4f}",
+    "generated_tokens": "{:,} tokens",
+    "rollout_seconds": "rollouts {:.1f} s",
+    "train_seconds": "update {:.1f} s",
+    "publish_seconds": "weights {:.1f} s",
+    "eval_seconds": "validation {:.1f} s",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reinforced:
+    """`folder` holds the best model, which `infer` takes as `model_path`. `seconds` is the last sitting's."""
+
+    folder: str
+    history: list[LogPoint]
+    seconds: float
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        first, best, last = self.history[0], best_point(self.history), self.history[-1]
+        return {
+            "folder": self.folder,
+            "steps": last["step"],
+            "best_step": best["step"],
+            "first_eval_reward": first.get("eval_reward"),
+            "eval_reward": best.get("eval_reward"),
+            "total_tokens": last["total_tokens"],
+            "seconds": self.seconds,
+        }
+
+
+def best_point(history: Sequence[LogPoint]) -> LogPoint:
+    """That with the highest held-out reward, and of equals the latest. Without validation it is the last."""
+    return max(history, key=lambda point: (point.get("eval_reward", -float("inf")), point["step"]))
+
+
+def line(point: LogPoint) -> list[str]:
+    return [form.format(point[name]) for name, form in _SHOWN.items() if name in point] or ["ready"]
