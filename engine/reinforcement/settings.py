@@ -8,7 +8,7 @@ from engine.inference.plan import Settings
 from engine.training.settings import LORA, MEMORY, REPORTS, STEPS, LearnerSettings, Schedule
 
 ROLLOUTS, REWARDS = "rollouts", "rewards"
-LORA_RATE, FULL_RATE = 3e-4, 2e-6
+LORA_RATE, FULL_RATE = 1e-4, 2e-6
 SUITE_CASES, EVAL_CASES = 1000, 48
 #: Inherited settings that have no part here, each with what to use instead.
 UNUSED = {
