@@ -53,7 +53,10 @@ def _server_model(plan: ModelPlan, threads: int | None) -> Model:
     tokenizer = plan.tokenizer()
     assert plan.checkpoint and tokenizer
     format = plan.build_format(tokenizer)
-    backend = ServerBackend(plan.settings, plan.checkpoint, tokenizer, threads)
+    rank = plan.lora_rank if plan.live else None
+    backend = ServerBackend(
+        plan.settings, plan.checkpoint, tokenizer, threads, live_rank=rank, gpu_share=plan.gpu_share
+    )
     return _text_model(backend, format, tokenizer, constrain=plan.settings.grammar)
 
 

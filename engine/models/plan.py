@@ -40,7 +40,7 @@ class ModelPlan:
 
     `format_code` is that of a format of the user's. `identity` changes whenever the weights, the runtime or the
     model's code do. A `live` model is being trained, and takes the weights that a request names. Its `gpu_share` is
-    below 1 where it has its GPU in common with the trainer.
+    below 1 where it has its GPU in common with the trainer, and `lora_rank` is the highest rank in its adapters.
     """
 
     settings: ModelSettings
@@ -55,6 +55,7 @@ class ModelPlan:
     factory: Reference | Callable[[], Any] | None = None
     live: bool = False
     gpu_share: float = 1
+    lora_rank: int = 16
 
     @property
     def remote(self) -> bool:

@@ -6,22 +6,29 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import pytest
 
 import engine
 from engine.core.concurrency import run_to_end
 from engine.core.errors import ContextOverflow, InputError, Outage
+from engine.core.folder import Folder
+from engine.core.model import Message, Request, Weights, close
 from engine.formats.base import Markers
 from engine.models.checkpoint import fingerprint
+from engine.models.loading import build_model
 from engine.models.plan import plan_model
 from engine.models.servers import keeper, server
+from engine.models.servers.adapters import Adapters
 from engine.models.settings import ModelSettings
 from engine.models.text import Reasoning, TextRequest, searches_in
 from tests.support import scripted
 from tests.support.processes import wait_until
 from tests.support.runtimes import StandIn, generate, lives, start_backend
+from tests.support.store import BUCKET
 from tests.support.tiny import save_tiny, tokenizer
 
 END = 2
@@ -132,7 +139,8 @@ def test_the_settings_reach_the_server_which_is_private(runtime, program, start,
         wanted = {"tensor_parallel_size": "2", "max_num_seqs": "5", "kv_cache_memory_bytes": str(2**29)}
         wanted |= {"max_lora_rank": "32", "lora_modules": json.dumps({"name": sent["model"], "path": str(adapter)})}
         wanted |= {"structured_outputs_config": '{"backend": "guidance"}', "max_model_len": "4096"}
-        assert environment["VLLM_NO_USAGE_STATS"] == "1"
+        wanted |= {"logprobs_mode": None, "gpu_memory_utilization": None}
+        assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]) == ("1", "0")
     else:
         wanted = {"tp_size": "2", "max_running_requests": "5", "max_total_tokens": str(2**30 // 512)}
         wanted |= {"lora_paths": f"{sent['lora_path']}={adapter}", "grammar_backend": "llguidance"}
@@ -141,6 +149,98 @@ def test_the_settings_reach_the_server_which_is_private(runtime, program, start,
     rope = json.loads(flags["hf_overrides" if runtime == "vllm" else "json_model_override_args"])["rope_parameters"]
     assert (rope["rope_type"], rope["factor"]) == ("linear", 2)
     assert started["key"] not in json.dumps(flags) and environment["DO_NOT_TRACK"] == "1"
+
+
+@pytest.fixture
+def live(model, program):
+    plan = plan_model(ModelSettings(model_path=model, format="hermes", **program.settings))
+    built = build_model(replace(plan, live=True, gpu_share=0.4, lora_rank=24), threads=1)
+    program.will([END])
+    yield built
+    run_to_end(close(built))
+
+
+def version(location, name, rank=24):
+    weights = Weights(name, str(location))
+    with Folder(weights.location).writing(weights.subfolder) as folder:
+        Path(folder, "adapter_config.json").write_text(json.dumps({"r": rank}))
+    return weights
+
+
+async def ask(model, weights=None, **more):
+    return await model.complete(Request((Message("user", "When?"),), weights=weights, **more))
+
+
+def changes(program):
+    return [("+" if "lora_path" in each else "-") + each["lora_name"] for each in program.noted("adapters")]
+
+
+def test_a_live_server_samples_on_policy_and_only_choices_have_logprobs(program, live):
+    program.will(ids("[") + ids("tide") + ids("]"))
+    backend, grammar = live._inner._backend, 'start: "[" /[a-z]+/ "]"'
+    text = generate(backend, grammar=grammar, temperature=0.7, on_policy=True, logprobs=True)
+    assert text.tokens.logprobs == (None, *[-0.5] * len(ids("tide")), -0.5) and text.tokens.grammar == grammar
+    ((started,), (sent,)) = program.noted("starts"), program.noted("requests")
+    assert sent.items() >= {"temperature": 0.7, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}.items()
+    wanted = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm", "gpu_memory_utilization": "0.4"}
+    assert started["flags"].items() >= wanted.items()
+    # The trainer's mask has only the usual spelling of a forced text.
+    program.will(spelt := [token for letter in " tide" for token in ids(letter)])
+    text = generate(backend, grammar='start: " tide"', on_policy=True, logprobs=True)
+    assert (text.tokens.reply, set(text.tokens.logprobs)) == (tuple(spelt), {None})
+
+
+def test_a_live_version_is_loaded_once_in_each_life_of_the_server(program, live, tmp_path):
+    first, second = version(tmp_path, "a"), version(tmp_path, "b")
+
+    async def train():
+        await ask(live)
+        await asyncio.gather(*(ask(live, first) for _ in range(3)))
+        await ask(live, second)
+        await ask(live)
+
+    run_to_end(train())
+    assert [sent["model"] for sent in program.noted("requests")] == ["model", "a", "a", "a", "b", "b"]
+    program.will("die", [END])
+    run_to_end(ask(live))
+    assert changes(program) == ["+a", "+b", "-a", "+b"] and len(program.noted("starts")) == 2
+
+
+def test_a_live_version_and_its_copy_stay_until_their_last_request_ends(program, live, s3):
+    first, second = version(f"{BUCKET}/run", "a"), version(f"{BUCKET}/run", "b")
+    program.will("hang", [END])
+
+    async def overlap():
+        slow = asyncio.create_task(ask(live, first))
+        await asyncio.to_thread(wait_until, lambda: program.noted("requests"), 20)
+        await ask(live, second)
+        await ask(live, second)
+        copies = [Path(each["lora_path"], "adapter_config.json") for each in program.noted("adapters")[:2]]
+        assert changes(program) == ["+a", "+b"] and all(copy.exists() for copy in copies)
+        slow.cancel()
+        await asyncio.to_thread(wait_until, lambda: not copies[0].exists(), 20)
+        assert changes(program) == ["+a", "+b", "-a"] and copies[1].exists()
+        await close(live)
+        assert not copies[1].exists()
+
+    run_to_end(overlap())
+
+
+def test_a_live_load_may_lose_its_reply_but_no_other_version_stands_in_for_one(program, live, tmp_path, monkeypatch):
+    post = Adapters._post
+
+    def lost(*arguments, **body):
+        monkeypatch.setattr(Adapters, "_post", post)
+        post(*arguments, **body)
+        raise httpx.ReadError("lost")
+
+    monkeypatch.setattr(Adapters, "_post", lost)
+    run_to_end(ask(live, version(tmp_path, "a")))
+    for weights, cause in [(Weights("b", str(tmp_path)), "No adapter found"), (version(tmp_path, "c", 64), "rank 64")]:
+        with pytest.raises(Outage, match=cause):
+            run_to_end(ask(live, weights))
+    run_to_end(ask(live))
+    assert [sent["model"] for sent in program.noted("requests")] == ["a", "a"]
 
 
 @pytest.mark.parametrize("fault", ["die", "sicken"])

@@ -2,6 +2,7 @@
 
 `python stand_in.py vllm|sglang FOLDER serve ...` refuses a name that is not listed here. It notes its starts and its
 requests in FOLDER, and answers from the `script` there: a list of token ids, a status, "die", "sicken" or "hang".
+As vLLM it also notes the `adapters` that it loads and unloads, and dies of a request whose adapter is gone.
 """
 
 import argparse
@@ -18,7 +19,8 @@ VLLM = RUNTIME == "vllm"
 SWITCHES = "enable-prompt-tokens-details disable-uvicorn-access-log enable-lora" if VLLM else ""
 VALUED = "host port dtype quantization " + (
     "served-model-name max-model-len hf-overrides tensor-parallel-size distributed-executor-backend max-num-seqs "
-    "kv-cache-memory-bytes generation-config structured-outputs-config max-lora-rank lora-modules"
+    "kv-cache-memory-bytes generation-config structured-outputs-config max-lora-rank lora-modules "
+    "max-cpu-loras logprobs-mode gpu-memory-utilization"
     if VLLM
     else "model-path config device context-length json-model-override-args tp-size max-running-requests "
     "max-total-tokens lora-paths grammar-backend log-level-http"
@@ -41,6 +43,9 @@ for name in VALUED.split():
 flags = parser.parse_args(sys.argv[3:])
 key = os.environ["VLLM_API_KEY"] if VLLM else json.loads(Path(flags.config).read_text())["api-key"]
 sick = []
+given = json.loads(flags.lora_modules) if VLLM and flags.lora_modules else None
+adapters = {given["name"]: given["path"]} if given else {}
+UPDATING = VLLM and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
 
 
 def note(name, value):
@@ -58,6 +63,30 @@ def vllm_reply(body, tokens):
     details = {"cached_tokens": CACHED} if flags.enable_prompt_tokens_details else None
     choice = {"token_ids": tokens if body["return_token_ids"] else None, "logprobs": logprobs}
     return {"choices": [choice], "usage": {"prompt_tokens_details": details}}
+
+
+def rank_of(folder):
+    return json.loads(Path(folder, "adapter_config.json").read_text())["r"]
+
+
+def load_lora_adapter(lora_name, lora_path):
+    if lora_name in adapters:
+        return 400, f"The lora adapter '{lora_name}' has already been loaded."
+    if not os.path.exists(f"{lora_path}/adapter_config.json"):
+        return 404, f"Loading lora {lora_name} failed: No adapter found for {lora_path}"
+    if not flags.enable_lora or rank_of(lora_path) > int(flags.max_lora_rank or 16):
+        return 500, f"LoRA rank {rank_of(lora_path)} is greater than max_lora_rank {flags.max_lora_rank}."
+    adapters[lora_name] = lora_path
+    return 200, f"Success: LoRA adapter '{lora_name}' added successfully."
+
+
+def unload_lora_adapter(lora_name):
+    if not adapters.pop(lora_name, None):
+        return 404, f"The lora adapter '{lora_name}' cannot be found."
+    return 200, f"Success: LoRA adapter '{lora_name}' removed successfully."
+
+
+ADAPTER_ROUTES = {f"/v1/{route.__name__}": route for route in (load_lora_adapter, unload_lora_adapter) if UPDATING}
 
 
 def sglang_reply(body, tokens):
@@ -81,7 +110,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if not self.admits("/v1/completions" if VLLM else "/generate"):
+        route = ADAPTER_ROUTES.get(self.path)
+        if not self.admits(self.path if route else "/v1/completions" if VLLM else "/generate"):
+            return
+        if route:
+            status, message = route(**body)
+            note("adapters", body)
+            self.answer(status, message if status == 200 else {"error": {"message": message}})
             return
         body |= {} if VLLM else body.pop("sampling_params")
         replies = script()["replies"]
@@ -89,7 +124,9 @@ class Handler(BaseHTTPRequestHandler):
         note("requests", body)
         if body.keys() - set(FIELDS.split()) or body["top_k"] == (-2 if VLLM else 0):
             self.answer(400, {"error": {"message": "not a request of this server's"}})
-        elif reply == "die":
+        elif VLLM and body["model"] not in (flags.served_model_name, *adapters):
+            self.answer(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
+        elif reply == "die" or (VLLM and not os.path.exists(adapters.get(body["model"], FOLDER))):
             os.kill(os.getpid(), signal.SIGKILL)
         elif reply == "hang":
             self.rfile.read(1)

@@ -10,7 +10,7 @@ import transformers
 
 from engine.core.errors import Outage
 from engine.models.checkpoint import Checkpoint, on_disk
-from engine.models.constraint import Grammars
+from engine.models.constraint import Constraint, Grammars
 from engine.models.context import load_config
 from engine.models.reply import Reply
 from engine.models.sampling import end_tokens, sampling_for
@@ -34,7 +34,14 @@ class ServerBackend:
     """Starts the server of `settings.runtime`. Raises `InputError` if that fails."""
 
     def __init__(
-        self, settings: ModelSettings, checkpoint: Checkpoint, tokenizer: Tokenizer, threads: int | None = None
+        self,
+        settings: ModelSettings,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        threads: int | None = None,
+        *,
+        live_rank: int | None = None,
+        gpu_share: float = 1,
     ) -> None:
         config, context = load_config(checkpoint)
         self._decoding = _generation_config(checkpoint.path, config)
@@ -50,11 +57,17 @@ class ServerBackend:
             tokenizer=tokenizer,
             end_tokens=end_tokens(tokenizer.hf, self._decoding),
             threads=threads,
+            live_rank=live_rank,
+            gpu_share=gpu_share,
         )
         self._server = Server(self._program)
         self.capacity = self._server.room.searches
 
     async def generate(self, request: TextRequest) -> Text:
+        with self._server.adapters.held(request.weights) as weights:
+            return await self._generate(replace(request, weights=weights))
+
+    async def _generate(self, request: TextRequest) -> Text:
         program = self._program
         if request.grammar and self._grammars is None:
             self._grammars = Grammars(program.tokenizer.hf, program.config.vocab_size, program.end_tokens)
@@ -75,10 +88,11 @@ class ServerBackend:
                 grammar=sent,
                 allowed=allowed,
                 logprobs=request.logprobs,
+                weights=request.weights,
             )
             written = await self._server.write(ask)
             cached = written.cached if cached is None else cached
-            refused = self._take(reply, written)
+            refused = self._take(reply, written, on_policy=request.on_policy)
             # A server's own grammar cannot be taken up again in the middle.
             if (refused and allowed is not None) or (sent and not reply.done):
                 raise Outage(f"{self._name} did not keep to the grammar")
@@ -89,7 +103,7 @@ class ServerBackend:
         reply.cached = cached or 0
         return replace(reply.result(), runner=self._name)
 
-    def _take(self, reply: Reply, written: Written) -> bool:
+    def _take(self, reply: Reply, written: Written, *, on_policy: bool) -> bool:
         """Add the tokens for as long as each follows what the reply holds. Says whether the grammar refused one."""
         if not written.tokens:
             raise Outage(f"{self._name} wrote no token")
@@ -103,8 +117,9 @@ class ServerBackend:
             masked = not self._program.takes_grammars or token in self._program.end_tokens
             if reply.constraint and masked and not reply.constraint.allowed()[token : token + 1].any():
                 return True
+            forced = on_policy and reply.constraint and not _is_choice(token, reply.constraint)
             try:
-                reply.take(token, logprob)
+                reply.take(token, None if forced else logprob)
             except RuntimeError as error:
                 raise Outage(f"{self._name} did not keep to the grammar ({error})") from None
         return False
@@ -114,6 +129,12 @@ class ServerBackend:
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._server.close)
+
+
+def _is_choice(token: int, constraint: Constraint) -> bool:
+    """Whether the token is one of several in our own mask, under which the trainer scores it."""
+    allowed = constraint.allowed()
+    return bool(allowed[token : token + 1].any() and allowed.sum() > 1)
 
 
 def _generation_config(path: str, config: Any) -> Any:

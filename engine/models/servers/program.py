@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import httpx
 import numpy as np
 
+from engine.core.model import Weights
 from engine.models.sampling import Sampling
 from engine.models.settings import ModelSettings
 from engine.models.text import searches_in
@@ -33,6 +34,7 @@ class Ask:
     grammar: str | None = None
     allowed: np.ndarray | None = None
     logprobs: bool = False
+    weights: Weights | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,10 @@ class Room:
 
 @dataclass(frozen=True, kw_only=True)
 class Program(ABC):
-    """`config` is the model's text configuration, and `overrides` are the fields of it that differ from its file."""
+    """`config` is the model's text configuration, and `overrides` are the fields of it that differ from its file.
+
+    With a `live_rank` the model is being trained, and takes adapters of up to that rank while it runs.
+    """
 
     route: ClassVar[str]
     takes_grammars: ClassVar[bool] = True
@@ -68,6 +73,8 @@ class Program(ABC):
     tokenizer: Tokenizer
     end_tokens: list[int]
     threads: int | None
+    live_rank: int | None = None
+    gpu_share: float = 1
 
     @abstractmethod
     def arguments(self) -> list[str]:

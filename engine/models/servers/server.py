@@ -11,6 +11,7 @@ import httpx
 from engine.core.concurrency import TryAgain, retrying
 from engine.core.errors import MAX_CAUSE, Outage, one_line
 from engine.core.terminal import note
+from engine.models.servers.adapters import Adapters
 from engine.models.servers.process import HEALTH_SECONDS, Process
 from engine.models.servers.program import Ask, Program, Written
 
@@ -29,6 +30,7 @@ class Server:
         self._name = program.settings.runtime
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self.adapters = Adapters(program.settings.request_timeout)
         self._process = Process(program)
         self.room = self._process.wait_until_ready()
         #: The process that serves, once there is one, or the reason why there will be none.
@@ -83,15 +85,16 @@ class Server:
 
     async def write(self, ask: Ask) -> Written:
         """Cancelling the call closes its connection, at which each of the servers drops the request."""
-        return await retrying(partial(self._send, self._program.body(ask)), TRIES - 1)
+        return await retrying(partial(self._send, ask), TRIES - 1)
 
-    async def _send(self, body: object, attempt: int) -> Written:
+    async def _send(self, ask: Ask, attempt: int) -> Written:
         self.check_health()
         process, timeout = await asyncio.wrap_future(self._serving), self._program.settings.request_timeout
         # A client's connections belong to one event loop, and on loopback a new one costs next to nothing.
         async with httpx.AsyncClient(**process.client_options(timeout)) as client:
             try:
-                reply = await client.post(self._program.route, json=body)
+                refusal = ask.weights and await self.adapters.load(ask.weights, process)
+                reply = refusal or await client.post(self._program.route, json=self._program.body(ask))
             except httpx.TimeoutException:
                 raise Outage(f"{self._name} gave no reply in {timeout:g} s; raise --request_timeout") from None
             except httpx.HTTPError as error:
@@ -118,6 +121,7 @@ class Server:
             self._closed.set()
         self._process.stop()
         self._thread.join()
+        self.adapters.close()
 
 
 async def _is_healthy(client: httpx.AsyncClient) -> bool:

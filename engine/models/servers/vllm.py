@@ -34,18 +34,28 @@ class Vllm(Program):
             distributed_executor_backend="mp" if settings.tensor_parallel > 1 else None,
             max_num_seqs=settings.max_batch_size,
             kv_cache_memory_bytes=self.cache_bytes and self.cache_bytes // settings.tensor_parallel,
+            gpu_memory_utilization=self.gpu_share if self.gpu_share < 1 else None,
             # Each request says how to sample, and the model's config would cap its length.
             generation_config="vllm",
             structured_outputs_config=json.dumps({"backend": "guidance"}),
             enable_prompt_tokens_details=True,
             disable_uvicorn_access_log=True,
         )
-        return ["serve", self.path, *model, *(_adapter_flags(self.lora_path) if self.lora_path else ())]
+        return ["serve", self.path, *model, *self._adapter_flags()]
+
+    def _adapter_flags(self) -> list[str]:
+        if self.live_rank:
+            # The version before stays in host memory. Log-probabilities are those after the temperature and the mask.
+            return _lora_flags(self.live_rank, max_cpu_loras=2, logprobs_mode="processed_logprobs")
+        if path := self.lora_path:
+            return _lora_flags(adapter_rank(path), lora_modules=json.dumps({"name": ADAPTER, "path": path}))
+        return []
 
     def environment(self, inherited: dict[str, str], key: str) -> dict[str, str]:
         # The key does not guard the routes of the development mode, which can replace the weights.
-        closed = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0", "VLLM_NO_USAGE_STATS": "1"}
-        return inherited | closed | {"VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
+        closed = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_NO_USAGE_STATS": "1"}
+        adapters = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if self.live_rank else "0"}
+        return inherited | closed | adapters | {"VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
 
     def examine(self, client: httpx.Client) -> Room:
         context = client.get("/v1/models").raise_for_status().json()["data"][0]["max_model_len"]
@@ -54,7 +64,7 @@ class Vllm(Program):
 
     def body(self, ask: Ask) -> dict[str, Any]:
         return asdict(ask.sampling) | {
-            "model": ADAPTER if self.lora_path else MODEL,
+            "model": ask.weights.name if ask.weights else ADAPTER if self.lora_path else MODEL,
             "prompt": ask.tokens,
             "max_tokens": ask.limit,
             "seed": ask.seed,
@@ -73,12 +83,12 @@ class Vllm(Program):
         return Written(list(choice["token_ids"]), logprobs, details.get("cached_tokens") or 0)
 
 
-def _adapter_flags(path: str) -> list[str]:
-    name = checkpoint.ADAPTER
+def adapter_rank(path: str) -> int:
+    """The highest rank in the PEFT adapter of a folder, a URI or a hub name."""
+    path, name = checkpoint.on_disk(path), checkpoint.ADAPTER
     config = read_object(Path(path, name) if os.path.isdir(path) else huggingface_hub.hf_hub_download(path, name))
-    rank = max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()])
-    return flags(
-        enable_lora=True,
-        max_lora_rank=next((each for each in _LORA_RANKS if each >= rank), rank),
-        lora_modules=json.dumps({"name": ADAPTER, "path": path}),
-    )
+    return max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()])
+
+
+def _lora_flags(rank: int, **more: object) -> list[str]:
+    return flags(enable_lora=True, max_lora_rank=next((each for each in _LORA_RANKS if each >= rank), rank), **more)
