@@ -121,8 +121,9 @@ def tune(
         loaded = loaded.model_copy(update={"infer": {"protocol": "finish"} | loaded.infer})
     judging = loaded.judge_settings(folder.place(TUNE_REPORT))
     judge = plan_judge(judging)
-    job, order = read_splits(loaded, judged=judge is not None)
-    identity = loaded.identity() | {"defaults": job.identity, "queries": len(order), "judge": judge and judge.identity}
+    job, order, held_back = read_splits(loaded, judged=judge is not None)
+    identity = loaded.identity(held_back)
+    identity |= {"defaults": job.identity, "queries": len(order), "judge": judge and judge.identity}
     identity["rounds"] = loaded.evaluate.get("evaluate_times", 1)
     if judge and judge.endpoint and "endpoint" not in judging.unchanged:
         identity["judge_endpoint"] = judge.endpoint
@@ -130,7 +131,7 @@ def tune(
         folder.open(identity, overwrite=overwrite, forget_calls=forget_calls, unchanged=job.plan.settings.unchanged)
         from engine.cluster.tuning import sweep_on_ray
 
-        return sweep_on_ray(loaded, folder, job, order, judge, ray_address or job.plan.settings.ray_address)
+        return sweep_on_ray(loaded, folder, job, order, held_back, judge, ray_address or job.plan.settings.ray_address)
 
 
 def serve_app(arguments: dict[str, Any]) -> Any:

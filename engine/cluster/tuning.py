@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -18,16 +19,26 @@ from ray.tune.search import Searcher
 
 from engine.cluster.deployments import serve_started
 from engine.cluster.executor import RayExecutor
-from engine.cluster.session import model_replicas, ray_failures, ray_session, require
+from engine.cluster.session import model_replicas, most_nodes, ray_failures, ray_session, require
 from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.core.options import environment
 from engine.core.terminal import note
 from engine.evaluation.judges import JudgePlan
 from engine.inference.job import Job
 from engine.inference.run_folder import RunFolder
-from engine.training.settings import TrainSettings
-from engine.tuning.sweep import Proposals, Sweep
-from engine.tuning.trials import DEFAULTS, TUNE_REPORT, SweepFolder, Trial, TrialRunner, Tuned, conclude, log_trial
+from engine.reinforcement.settings import RlSettings
+from engine.tuning.sweep import Proposals, Sweep, Training
+from engine.tuning.trials import (
+    DEFAULTS,
+    TUNE_REPORT,
+    SweepFolder,
+    Trial,
+    TrialRunner,
+    Tuned,
+    conclude,
+    log_trial,
+    without,
+)
 
 _TRIAL_DEATHS = 2
 # The sweep keeps its own state and logs, so Tune's are not written; and Ctrl-C must reach the caller.
@@ -40,7 +51,13 @@ _TUNE_OPTIONS = {
 
 
 def sweep_on_ray(
-    sweep: Sweep, store: SweepFolder, job: Job, order: list[str], judge: JudgePlan | None, address: str | None
+    sweep: Sweep,
+    store: SweepFolder,
+    job: Job,
+    order: list[str],
+    held_back: set[str],
+    judge: JudgePlan | None,
+    address: str | None,
 ) -> Tuned:
     secrets = [*job.plan.secrets(), *(judge.model.secrets() if judge and judge.model else ())]
     shared = any(task.service is not None for task in job.tasks)
@@ -50,7 +67,7 @@ def sweep_on_ray(
     with (
         ray_session(address),
         ray_failures("the sweep", secrets=secrets, advice="; run the command again to resume"),
-        _trial_runner(sweep, store, job, order, judge, parallel) as runner,
+        _trial_runner(sweep, store, job, order, held_back, judge, parallel) as runner,
     ):
         defaults = replace(DEFAULTS, status="finished", measures=(runner.measure(DEFAULTS, len(order)),))
         _announce(store, store.keep(defaults))
@@ -84,7 +101,13 @@ def sweep_on_ray(
 
 @contextmanager
 def _trial_runner(
-    sweep: Sweep, store: SweepFolder, job: Job, order: list[str], judge: JudgePlan | None, parallel: int
+    sweep: Sweep,
+    store: SweepFolder,
+    job: Job,
+    order: list[str],
+    held_back: set[str],
+    judge: JudgePlan | None,
+    parallel: int,
 ) -> Iterator[TrialRunner]:
     work, judging = (
         job.work(RunFolder(store.place())),
@@ -92,6 +115,10 @@ def _trial_runner(
     )
     copies = [model_replicas(each.model, each.settings.num_replicas) for each in (work, judging) if each]
     require("serving the model beside the judge", sum(gpus * count for gpus, count in copies), {"GPU": 1})
+    if sweep.trainer and isinstance(settings := sweep.train_settings({}), RlSettings):
+        # Replicas that wait for their workers keep their GPUs, so trials that do not all fit could block each other.
+        need = parallel * _rl_gpus(settings) + sum(gpus * count for gpus, count in copies[1:])
+        require(f"rl in {parallel} trial(s) at once, with any judge,", need, {"GPU": 1})
     work = replace(
         work, model=work.model if sweep.shares_model else None, corpus=job.corpus if sweep.shares_retriever else None
     )
@@ -100,17 +127,31 @@ def _trial_runner(
         RayExecutor().deployed(judging) if judging else nullcontext(RayExecutor()) as judge_executor,
         RayExecutor().deployed(work, len(order), parallel) as executor,
     ):
+        train = partial(_train, held_back)
         yield TrialRunner(
-            sweep=sweep, store=store, order=order, executor=executor, judge_executor=judge_executor, train=_train
+            sweep=sweep, store=store, order=order, executor=executor, judge_executor=judge_executor, train=train
         )
 
 
-def _train(settings: TrainSettings) -> None:
+def _rl_gpus(settings: RlSettings) -> int:
+    from engine.cluster.reinforcement import share_gpus
+
+    gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in most_nodes() or ()))
+    replicas, workers, _ = share_gpus(settings, gpus)
+    return min(replicas * settings.tensor_parallel + workers, gpus)
+
+
+def _train(held_back: set[str], settings: Training) -> None:
     """Only a sweep that trains imports torch."""
+    from engine.cluster.reinforcement import rl_group
     from engine.cluster.training import training_group
+    from engine.reinforcement.job import run_rl
     from engine.training.job import run_training
 
-    run_training(settings, training_group)
+    if isinstance(settings, RlSettings):
+        run_rl(settings, lambda plan: rl_group(without(held_back, plan)))
+    else:
+        run_training(settings, training_group)
 
 
 def trial(config: dict[str, int], *, runner: TrialRunner, secrets: list[str], cwd: str, env: dict[str, str]) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 from typing import Annotated, Any, Literal, Self
 
@@ -12,9 +12,11 @@ from pydantic import Discriminator, Field, JsonValue, Tag, ValidationError, mode
 
 from engine.core.errors import InputError, one_line, redact, without_keys
 from engine.core.files import read_yaml
-from engine.core.options import FILES, LOCAL, MODEL, REMOTE, RETRIEVAL, RUNNING, TASKS, Options
+from engine.core.options import FILES, LOCAL, MODEL, REMOTE, RETRIEVAL, RUNNING, TASKS, Options, overlaid
+from engine.core.plugins import digest_all
 from engine.evaluation.settings import EvaluationSettings
 from engine.inference.plan import Settings
+from engine.reinforcement.settings import UNUSED, RlSettings
 from engine.training.settings import TrainSettings
 
 #: A value for each name of the space.
@@ -22,7 +24,10 @@ Point = dict[str, Any]
 #: So many repeats in a row mean that the space has no new point left.
 _MAX_REPEATS = 200
 _MAX_RANDOM_START = 10
-TRAIN, WIDTH = "train.", "width"
+WIDTH, HELD_BACK = "width", "queries_of_both_splits"
+Training = TrainSettings | RlSettings
+#: The sections that train a model. The space names their settings as `train.lora_r`.
+_TRAINERS: dict[str, type[Training]] = {"train": TrainSettings, "rl": RlSettings}
 MAX_TRIALS = 10_000
 _KEYS = ("openai_key", "toolbench_key", "rapidapi_key")
 Split = Literal["tune", "test"]
@@ -36,8 +41,11 @@ _OF_EVERY_JOB = ("local", "ray_address", "overwrite", "forget_calls")
 _RESERVED = {
     "infer": (*_OF_EVERY_JOB, "output_answer_file", "question"),
     "train": (*_OF_EVERY_JOB, "output_dir", "overwrite_output_dir"),
+    "rl": (*_OF_EVERY_JOB, "output_dir", "overwrite_output_dir"),
     "evaluate": (*_OF_EVERY_JOB, "output", "reference", "test_ids", "labels", "price", "pass_rate_result_path"),
 }
+#: `rl` takes every other setting of `infer` as a default.
+_NOT_FOR_RL = {*_OF_A_SPLIT, *UNUSED, *Settings.names_in(RUNNING), "temperature"}
 _SENT_WITH_A_REQUEST = ("temperature", "max_new_tokens", "retrieved_api_nums", "tool_lookups")
 
 
@@ -149,6 +157,7 @@ class Stopping(Options):
 class Sweep(Options):
     infer: dict[str, Any]
     train: dict[str, Any] | None = None
+    rl: dict[str, Any] | None = None
     evaluate: dict[str, Any] = Field(default_factory=dict)
     tune_on: dict[str, Any] = Field(default_factory=dict)
     test_on: dict[str, Any] = Field(default_factory=dict)
@@ -171,13 +180,20 @@ class Sweep(Options):
         return self
 
     @property
+    def trainer(self) -> str | None:
+        """The section that trains each trial's model."""
+        return next((name for name in _TRAINERS if getattr(self, name) is not None), None)
+
+    @property
     def shares_model(self) -> bool:
         """Whether one deployment of the model can serve every trial."""
-        return self.train is None and not self._varies((MODEL, LOCAL, REMOTE), ("max_parallel_calls", "compat"))
+        return not self.trainer and not self._varies((MODEL, LOCAL, REMOTE), ("max_parallel_calls", "compat"))
 
     @property
     def shares_retriever(self) -> bool:
-        return not self._varies((RETRIEVAL,), ("compat", "tools", "openapi", "mcp", "tool_root_dir"))
+        """`rl` deploys its own."""
+        others = ("compat", "tools", "openapi", "mcp", "tool_root_dir")
+        return self.rl is None and not self._varies((RETRIEVAL,), others)
 
     def _varies(self, groups: tuple[str, ...], others: tuple[str, ...]) -> bool:
         names = (self.space.keys() & Settings.model_fields.keys()) - set(_SENT_WITH_A_REQUEST)
@@ -191,28 +207,61 @@ class Sweep(Options):
             size *= self.asha.factor
         return [*sizes, queries]
 
-    def infer_values(self, point: Point) -> dict[str, Any]:
-        values = self.infer | {name: value for name, value in point.items() if not name.startswith(TRAIN)}
+    def samples(self) -> list[Point]:
+        """Every point of a grid, or else a few that hold each listed value and both ends of each range."""
+        lists = [[each.low, each.high] if isinstance(each, Range) else each for each in self.space.values()]
+        few = itertools.islice(zip(*map(itertools.cycle, lists), strict=True), max(map(len, lists)))
+        rows = itertools.product(*lists) if self.search == "grid" else few
+        return [dict(zip(self.space, row, strict=True)) for row in rows]
+
+    def infer_values(self, point: Point, model: str | None = None) -> dict[str, Any]:
+        """A trained `model` takes the place of the model and the adapter that it started from."""
+        values = self.infer | _of_section("infer", point)
+        if model:
+            values = {name: v for name, v in values.items() if name not in ("lora", "lora_path")}
+            values["model_path"] = model
         if WIDTH in values:
             method = str(values.get("method") or Settings.model_fields["method"].default)
             values["method"] = re.sub(r"\d+$", "", method) + str(values.pop(WIDTH))
         return values
 
     def train_values(self, point: Point) -> dict[str, Any]:
-        own = {name.removeprefix(TRAIN): value for name, value in point.items() if name.startswith(TRAIN)}
-        return (self.train or {}) | own
+        if self.rl is None:
+            return (self.train or {}) | _of_section("train", point)
+        defaults = {name: value for name, value in self.infer_values(point).items() if name not in _NOT_FOR_RL}
+        return overlaid(defaults, self.rl | _of_section("rl", point))
 
-    def run_settings(self, point: Point, split: Split, **more: Any) -> Settings:
+    def train_settings(self, point: Point, output: str = "checked") -> Training:
+        assert self.trainer
+        return _TRAINERS[self.trainer].load(self.train_values(point) | {"output_dir": output})
+
+    def run_settings(self, point: Point, split: Split, model: str | None = None, **more: Any) -> Settings:
         defaults = _SUITE_SPLITS[split] if self.infer.get("task") else {}
         chosen = defaults | (self.tune_on if split == "tune" else self.test_on)
-        return Settings.load(self.infer_values(point) | chosen | {"disable_tqdm": True} | more)
+        return Settings.load(self.infer_values(point, model) | chosen | {"disable_tqdm": True} | more)
 
     def judge_settings(self, output: str) -> EvaluationSettings:
         return EvaluationSettings.load(self.evaluate | {"output": output, "disable_tqdm": True})
 
-    def identity(self) -> dict[str, Any]:
-        """What a resumed sweep must keep. Its runs and trainings check their own settings."""
-        return self.model_dump(mode="json", include={"space", "search", "metric", "asha", "seed"})
+    def identity(self, held_back: Collection[str] = ()) -> dict[str, Any]:
+        """What a resumed sweep must keep. Its runs and trainings check their own settings.
+
+        `rl` does not know what was `held_back` from it, and with more steps it would change a model that has a score.
+        """
+        kept = self.model_dump(mode="json", include={"space", "search", "metric", "asha", "seed"})
+        if self.rl is not None:
+            kept |= {"rl.max_steps": self.train_settings({}).max_steps, HELD_BACK: digest_all(sorted(held_back))}
+        return kept
+
+
+def _section_of(name: str) -> tuple[str, str]:
+    """The section that a name of the space belongs to, and its setting there."""
+    section, _, own = name.partition(".")
+    return (section, own) if section in _TRAINERS and own else ("infer", name)
+
+
+def _of_section(section: str, point: Point) -> dict[str, Any]:
+    return {_section_of(name)[1]: value for name, value in point.items() if _section_of(name)[0] == section}
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
@@ -256,9 +305,12 @@ def _check_sections(sweep: Sweep) -> None:
     for section in ("tune_on", "test_on"):
         if other := getattr(sweep, section).keys() - set(_OF_A_SPLIT):
             raise InputError(f"{section}: {min(other)} belongs under infer; a split has {', '.join(_OF_A_SPLIT)}")
-    if sweep.train is not None:
-        TrainSettings.load(sweep.train)
-        if named := {"model_path", "lora_path", "backbone_model"} & {*sweep.infer, *sweep.space}:
+    if sweep.train is not None and sweep.rl is not None:
+        raise InputError("a sweep has `train` or `rl`, not both; fine-tune first, and give that model to `rl`")
+    if sweep.trainer:
+        sweep.train_settings({})
+        models = {"backbone_model", *(("model_path", "lora_path") if sweep.rl is None else ())}
+        if named := models & {*sweep.infer, *sweep.space}:
             raise InputError(f"each trial runs the model that it has trained; leave out {min(named)}")
     sweep.run_settings({}, "tune")
     sweep.run_settings({}, "test")
@@ -267,15 +319,17 @@ def _check_sections(sweep: Sweep) -> None:
 
 def _checked(sweep: Sweep, name: str) -> list[Any] | Range:
     """The values as their setting reads them: to YAML, 1e-4 is text."""
-    own, values = name.removeprefix(TRAIN), sweep.space[name]
+    (section, own), values = _section_of(name), sweep.space[name]
+    owners = [each for each in (sweep.trainer, *_TRAINERS) if each and name in _TRAINERS[each].model_fields]
     if name != own:
-        if sweep.train is None:
-            raise InputError(f"space: {name} needs a `train` section")
-        fixed = own in _RESERVED["train"] or (
-            own in TrainSettings.model_fields and TrainSettings.note(own, "group") == RUNNING
+        if section != sweep.trainer:
+            raise InputError(f"space: {name} needs {'an' if section == 'rl' else 'a'} `{section}` section")
+        kind = _TRAINERS[section]
+        fixed = own in (*_RESERVED[section], *kind.names_in(RUNNING)) or (
+            own in kind.model_fields and bool(kind.note(own, "env"))
         )
-    elif name not in Settings.model_fields and name in TrainSettings.model_fields:
-        raise InputError(f"space: write {name} as {TRAIN}{name}")
+    elif name not in Settings.model_fields and owners:
+        raise InputError(f"space: write {name} as {owners[0]}.{name}")
     else:
         group = Settings.note(name, "group") if name in Settings.model_fields else None
         fixed = group in (FILES, TASKS, RUNNING) or bool(group and Settings.note(name, "env"))
@@ -285,7 +339,7 @@ def _checked(sweep: Sweep, name: str) -> list[Any] | Range:
     def read(value: Any) -> Any:
         point = {name: value}
         try:
-            loaded = TrainSettings.load(sweep.train_values(point)) if name != own else sweep.run_settings(point, "tune")
+            loaded = sweep.train_settings(point) if name != own else sweep.run_settings(point, "tune")
         except InputError as error:
             raise InputError(f"space: {error}") from None
         parsed = getattr(loaded, own, value)

@@ -4,11 +4,11 @@ import random
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 
-from engine.core.errors import InputError, ToolgroveError
+from engine.core.errors import InputError, ToolgroveError, prefixed
 from engine.core.folder import below
 from engine.core.job_folder import JobFolder
 from engine.core.tables import write_sheet
@@ -20,9 +20,12 @@ from engine.evaluation.run_set import read_runs
 from engine.execution import Executor
 from engine.inference.job import Job, check_job, run_job
 from engine.inference.journal import JOURNAL
+from engine.reinforcement.settings import RlSettings
 from engine.search.guides import CHECK
-from engine.training.settings import TrainSettings
-from engine.tuning.sweep import Point, Split, Sweep, shareable
+from engine.tuning.sweep import HELD_BACK, Point, Split, Sweep, Training, shareable
+
+if TYPE_CHECKING:
+    from engine.reinforcement.plan import RlPlan
 
 TRIALS, LOGS, TUNE_REPORT, TEST_REPORT = "trials", "tensorboard", "tune", "test"
 _MAX_LABEL = 100
@@ -88,6 +91,9 @@ class SweepFolder(JobFolder):
             self.refuse_changes(
                 stored["settings"].get("defaults", {}), identity.get("defaults", {}), way_out, unchanged
             )
+        elif stored and self.entries(TRIALS):
+            # The defaults have no record yet, but their model may have begun to learn.
+            self.refuse_changes(stored["settings"], {HELD_BACK: identity.get(HELD_BACK)}, way_out)
         self.create(TRIALS)
         self.save(self.MANIFEST, {"created_by": __version__, "settings": identity})
 
@@ -120,14 +126,15 @@ class SweepFolder(JobFolder):
 DEFAULTS = Trial(number=0, point={})
 
 
-def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str]]:
-    """The defaults' job on the tuning split, and its query ids in the order that trials take them.
+def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str], set[str]]:
+    """The defaults' job on the tuning split, its query ids in the order that trials take them, and what `rl` must
+    not see: the questions of both splits.
 
     The order is random, since files are often sorted by category and ASHA decides on the first few.
     """
-    stand_in = {"model_path": sweep.train.get("model_name_or_path")} if sweep.train else {}
+    stand_in = sweep.train_values({}).get("model_name_or_path" if sweep.rl is None else "model_path")
     guides = listed if isinstance(listed := sweep.space.get("guide"), list) else []
-    tune, test = (check_job(sweep.run_settings({}, split, **stand_in)) for split in ("tune", "test"))
+    tune, test = (check_job(sweep.run_settings({}, split, stand_in)) for split in ("tune", "test"))
     if shared := len(_questions(tune.tasks) & _questions(test.tasks)):
         raise InputError(f"tune_on and test_on share {shared} queries; the winner must be tested on others")
     if tune.plan.settings.sees_check or {CHECK, tune.plan.settings.scorer} & set(map(str, guides)):
@@ -137,7 +144,33 @@ def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str]]:
         raise InputError(f"query {task.id} has no exact score; name a judge in the sweep's `evaluate` section")
     ids = [task.id for task in tune.tasks]
     random.Random(sweep.seed).shuffle(ids)
-    return tune, ids
+    held_back = _questions([*tune.tasks, *test.tasks]) if sweep.rl is not None else set()
+    for point in ({}, *sweep.samples()) if sweep.rl is not None else ():
+        _check_rl(sweep.train_settings(point), held_back)
+    return tune, ids, held_back
+
+
+def _check_rl(settings: Training, held_back: set[str]) -> None:
+    from engine.reinforcement.plan import make_plan
+
+    assert isinstance(settings, RlSettings)
+    with prefixed("rl"):
+        without(held_back, make_plan(settings))
+
+
+def without(held_back: set[str], plan: "RlPlan") -> "RlPlan":
+    """A plan that neither trains on those questions nor chooses its best step by them.
+
+    Another seed would not be enough, since a suite with few cases draws some of them under every seed.
+    """
+    train, held_out = (
+        [task for task in tasks if held_back.isdisjoint(_questions([task]))] for tasks in (plan.train, plan.held_out)
+    )
+    if not train:
+        raise InputError(
+            "every task to train on is also in tune_on or test_on; give `rl` others, or make those smaller"
+        )
+    return replace(plan, train=train, held_out=held_out)
 
 
 def _questions(tasks: Sequence[Task]) -> set[str]:
@@ -153,7 +186,7 @@ class TrialRunner:
     order: list[str]
     executor: Executor
     judge_executor: Executor
-    train: Callable[[TrainSettings], object]
+    train: Callable[[Training], object]
 
     def measures(self, trial: Trial) -> Iterator[Measure]:
         """One for each stage. It is stored before it is yielded, so the caller may stop at any of them."""
@@ -185,12 +218,10 @@ class TrialRunner:
 
     def run(self, trial: Trial, split: Split, ids: list[str] | None = None) -> str:
         """Returns the run's location. An outage raises, and so never counts as a wrong answer."""
-        place = self.run_place(trial, split)
-        trained = {}
-        if self.sweep.train is not None:
-            trained["model_path"] = self.model_place(trial)
-            self.train(TrainSettings.load(self.sweep.train_values(trial.point) | {"output_dir": trained["model_path"]}))
-        settings = self.sweep.run_settings(trial.point, split, output_answer_file=place, **trained)
+        place, model = self.run_place(trial, split), self.model_place(trial)
+        if model:
+            self.train(self.sweep.train_settings(trial.point, model))
+        settings = self.sweep.run_settings(trial.point, split, model, output_answer_file=place)
         run = run_job(settings, self.executor, only=ids)
         wanted = None if ids is None else set(ids)
         if failed := [each for each in run.records if not each.whole and (wanted is None or each.query_id in wanted)]:
@@ -200,8 +231,8 @@ class TrialRunner:
     def run_place(self, trial: Trial, split: Split) -> str:
         return self.store.place(TRIALS, trial.number, split)
 
-    def model_place(self, trial: Trial) -> str:
-        return self.store.place(TRIALS, trial.number, "model")
+    def model_place(self, trial: Trial) -> str | None:
+        return self.store.place(TRIALS, trial.number, "model") if self.sweep.trainer else None
 
 
 def judged(results: Results) -> Results:
@@ -250,11 +281,9 @@ def conclude(runner: TrialRunner) -> Tuned:
     )
     best = ranked[0]
     store.write("trials.csv", _table(trials, list(sweep.space)))
-    trained = {}
-    if sweep.train is not None:
-        store.write("train.yaml", _settings_file(sweep.train_values(best.point)))
-        trained["model_path"] = runner.model_place(best)
-    store.write("infer.yaml", _settings_file(sweep.infer_values(best.point) | trained))
+    if sweep.trainer:
+        store.write(f"{sweep.trainer}.yaml", _settings_file(sweep.train_values(best.point)))
+    store.write("infer.yaml", _settings_file(sweep.infer_values(best.point, runner.model_place(best))))
 
     def compare(runs: dict[str, str], output: str) -> Results:
         named = [f"{label}={place}" for label, place in runs.items()]

@@ -79,3 +79,18 @@ def test_a_training_sweep_serves_each_trials_own_adapter(write_sweep, tmp_path):
     (tmp_path / "lora.yaml").write_text(yaml.safe_dump(sweep))
     with pytest.raises(engine.InputError, match="training needs 4096 x 1 CPU, and there is room for"):
         engine.tune("lora.yaml", output_dir="too-large")
+
+
+def test_an_rl_sweep_trains_each_trial_apart_from_its_splits_and_resumes(write_rl_sweep, tmp_path):
+    tuned = engine.tune(sweep := write_rl_sweep(), output_dir="out")
+    assert [trial.status for trial in tuned.trials] == ["finished"] * 2, tuned.trials
+    models = [tmp_path / f"out/trials/{number}/model" for number in (0, 1)]
+    assert [json.loads((each / "adapter_config.json").read_text())["r"] for each in models] == [16, 2]
+    for model in models:
+        trees = model.glob("samples/step-1/trajectories/*.json")
+        assert {json.loads(tree.read_text())["query"] for tree in trees} == {"40", "41", "42", "43"}
+    best = models[tuned.best.number]
+    assert yaml.safe_load((tmp_path / "out/infer.yaml").read_text())["model_path"] == str(best)
+    with patch("engine.cluster.reinforcement.rl_group", side_effect=AssertionError):
+        assert engine.rl(config="out/rl.yaml", output_dir=best).summary["steps"] == 1
+        assert engine.tune(sweep, output_dir="out").trials == tuned.trials

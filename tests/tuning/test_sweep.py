@@ -4,8 +4,11 @@ import pytest
 
 from engine import InputError
 from engine.cluster import session as resources
+from engine.cluster.tuning import _rl_gpus
+from engine.reinforcement.plan import make_plan
+from engine.reinforcement.settings import RlSettings
 from engine.tuning.sweep import Proposals, Range, load_sweep
-from engine.tuning.trials import SweepFolder, Trial
+from engine.tuning.trials import SweepFolder, Trial, read_splits, without
 
 
 def drain(proposals, score=lambda point: 0):
@@ -31,6 +34,10 @@ def drain(proposals, score=lambda point: 0):
         ({"space": {"learning_rate": [0.1]}}, "write learning_rate as train.learning_rate"),
         ({"space": {"train.lora_r": [4]}}, "needs a `train` section"),
         ({"train": {"lora": True}}, "leave out backbone_model"),
+        ({"space": {"rollouts": [4]}}, "write rollouts as rl.rollouts"),
+        ({"space": {"rl.rollouts": [4]}}, "needs an `rl` section"),
+        ({"rl": {}}, "leave out backbone_model"),
+        ({"rl": {}, "train": {}}, "not both"),
         ({"infer": {"output_answer_file": "x"}}, "the sweep decides output_answer_file"),
         ({"test_on": {"temperature": 0}}, "belongs under infer"),
         ({"test_on": {"input_query_file": "tune.json", "limit": 3}}, "share 3 queries"),
@@ -42,6 +49,64 @@ def test_a_bad_sweep_gets_one_line_and_leaves_no_folder(cli, write_sweep, tmp_pa
     code, _, err = cli("tune", write_sweep(**sections), "--output_dir", "out")
     assert (code, err.count("\n")) == (2, 1) and cause in err, err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("sections", "cause"),
+    [
+        ({"rl": {"local": True}}, "the sweep decides local"),
+        ({"rl": {"input_query_file": None}}, "rl: --input_query_file is needed"),
+        ({"rl": {"input_query_file": "test.json", "limit": 1}}, "rl: every task to train on is also in"),
+        ({"space": {"learning_rate": [0.1]}}, "write learning_rate as rl.learning_rate"),
+        ({"space": {"rl.num_workers": [1]}}, "the same in every trial"),
+        ({"space": {"rl.rollouts": [1]}}, "greater than or equal to 2"),
+        ({"space": {"rl.rollouts": [4, 8], "rl.forks": [1, 4]}}, "--forks must be fewer"),
+        ({"space": {"rl.forks": {"low": 0, "high": 2}}, "search": "random", "trials": 2}, "--forks must be fewer"),
+    ],
+)
+def test_a_bad_rl_sweep_is_refused_before_any_trial(cli, write_rl_sweep, tmp_path, sections, cause):
+    code, _, err = cli("tune", write_rl_sweep(**sections), "--output_dir", "out")
+    assert code == 2 and cause in err, err
+    assert not (tmp_path / "out").exists()
+
+
+def test_rl_starts_from_a_trials_infer_settings_and_its_export_replaces_their_model(write_rl_sweep):
+    infer = {"lora_path": "adapter", "lora": True, "logprobs": True, "limit": 3, "num_thread": 2}
+    space = {"max_observation_length": [99], "rl.max_new_tokens": [8], "rl.learning_rate": ["1e-4"]}
+    sweep = load_sweep(write_rl_sweep(infer, space=space))
+    (point,) = sweep.samples()
+    rl, run = sweep.train_settings(point), sweep.run_settings(point, "tune", "trained")
+    assert (rl.lora_path, rl.max_observation_length, rl.max_new_tokens, rl.learning_rate) == ("adapter", 99, 8, 1e-4)
+    assert (rl.temperature, rl.logprobs, rl.limit, rl.num_thread) == (1, False, None, None)
+    assert (run.model_path, run.lora_path, run.lora, run.max_new_tokens) == ("trained", None, False, 4)
+    assert not sweep.shares_model
+
+
+def test_rl_never_sees_a_case_of_either_split(write_rl_sweep):
+    rl = {"input_query_file": None, "task_seed": 1, "task_cases": 8, "eval_cases": 3}
+    sweep = load_sweep(write_rl_sweep({"task": "flaky", "tools": []}, rl, tune_on={"task_cases": 4}, test_on={}))
+    plan = without(read_splits(sweep, judged=False)[2], make_plan(sweep.train_settings({})))
+    assert sorted(task.id for task in plan.train + plan.held_out) == [f"train-1-{number}" for number in range(4, 8)]
+
+
+def test_an_rl_sweep_that_has_begun_keeps_its_splits_and_its_steps(write_rl_sweep, tmp_path):
+    store, sweep = SweepFolder(str(tmp_path / "out")), load_sweep(write_rl_sweep())
+    store.open(sweep.identity({"a"}), overwrite=False)
+    store.create("trials/0/model")
+    with pytest.raises(InputError, match="queries_of_both_splits was"):
+        store.open(sweep.identity({"a", "b"}), overwrite=False)
+    store.keep(Trial(number=0, point={}))
+    with pytest.raises(InputError, match="max_steps was 1, now 2"):
+        store.open(load_sweep(write_rl_sweep(rl={"max_steps": 2})).identity({"a"}), overwrite=False)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "taken"),
+    [(0, {}, 0), (1, {}, 1), (8, {}, 8), (8, {"num_replicas": 1, "num_workers": 2}, 3), (8, {"device": "cpu"}, 0)],
+)
+def test_the_gpus_of_an_rl_trial_are_counted(monkeypatch, gpus, settings, taken):
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"GPU": gpus}, "Labels": {}}])
+    assert _rl_gpus(RlSettings.load(settings)) == taken
 
 
 def test_values_are_read_as_their_setting_reads_them(tmp_path):
