@@ -4,6 +4,7 @@ A history is a walk over parent links and is never stored, so a trajectory grows
 """
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -251,12 +252,12 @@ _adapter = cache(lambda: TypeAdapter(Trajectory))
 
 @dataclass(slots=True, kw_only=True)
 class TreeRow:
-    """One call, or a reply without one. A reply's thought, tokens and times are on its first row.
+    """One call, or a reply without one. A reply's thought, score, tokens and times are on its first row.
 
     `id` is the row's place in the list, and `parent` that of an earlier row, or null below the query. `arguments` are
     as the model wrote them, and `code` is an answer file's `observation_code`. `pruned` says that the path ends here
     without an answer, and `end` why it ends. `chosen` marks the path to the answer. `user` is what the user said to
-    this row's answer.
+    this row's answer. `score` is what the search made of the step, or in a tree of `rl` the reward expected after it.
     """
 
     id: int
@@ -272,6 +273,7 @@ class TreeRow:
     pruned: bool = False
     end: str | None = None
     chosen: bool = False
+    score: float | None = None
     model_seconds: float | None = None
     tool_seconds: float | None = None
     prompt_tokens: int | None = None
@@ -294,6 +296,8 @@ def rows_of(node: Node, first: int, parent: int | None, *, chosen: bool = False)
             row.observation, row.code, row.simulated = result.text, int(result.code), result.simulated
     head, rows[-1].pruned, rows[-1].end, rows[-1].user = rows[0], node.pruned, node.end, node.user
     head.reasoning, head.thought = node.reply.reasoning, node.reply.content
+    # JSON has no infinity, which a strategy of the user's may give.
+    head.score = node.score if math.isfinite(node.score or 0) else None
     head.model_seconds, head.tool_seconds = node.model_seconds, node.tool_seconds
     if usage := node.usage:
         head.prompt_tokens, head.cached_tokens, head.completion_tokens = usage.prompt, usage.cached, usage.completion

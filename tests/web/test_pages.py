@@ -1,12 +1,15 @@
 import json
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from engine import infer
 from engine.core.errors import InputError
+from engine.core.trajectory import Trajectory
+from engine.reinforcement.output import RlFolder
 from engine.toolbench.importer import import_answer
 from engine.web.options import Address
 from engine.web.viewer import Finished, build_viewer
@@ -156,6 +159,17 @@ def test_the_viewer_filters_two_runs_side_by_side(browser, runs, tmp_path):
         expect(page.locator("#count")).to_have_text("1 of 3 queries")
         expect(page.locator(".explorer-note").first).to_contain_text("the endpoint refused")
         assert client.get("/queries/3").status_code == 404
+
+
+def test_the_viewer_shows_the_scores_of_sample_trees(browser, runs, tmp_path):
+    tree = Trajectory.decode(json.loads(Path(runs[0], "trajectories/0.json").read_text()))
+    for node, score in zip(tree.nodes[1:], [0, None, 2 / 3, 1], strict=True):
+        node.score = score
+    RlFolder(str(tmp_path)).save_samples(1, [tree])
+    finished = Finished([str(tmp_path / "samples/step-1")])
+    with serving(build_viewer(finished, Address())) as url, opened(browser, url) as page:
+        expect(page.locator(".map-node small")).to_have_text(["0.00", "0.67", "1.00"])
+        expect(page.locator(".tree-chosen small").first).to_contain_text("score 0.67")
 
 
 def test_the_viewer_shows_the_largest_real_tree_whole(browser, shared):

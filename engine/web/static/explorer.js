@@ -104,6 +104,7 @@ function marked({ steps, live, cutShort }) {
 function annotate(item, step) {
   const { model_seconds: model, tool_seconds: tool, prompt_tokens: prompt, cached_tokens: cached } = step;
   const facts = [
+    step.score != null && `score ${step.score.toFixed(2)}`,
     step.deadEnd && "dead end",
     step.simulated && "simulated reply",
     model != null && `model ${duration(model)}`,

@@ -70,7 +70,8 @@ function nodeView({ step, index }) {
   const busy = step.state === "thinking" || step.state === "calling";
   const kind = busy ? "busy" : step.code === ANSWER ? "answer" : step.code === GAVE_UP ? "given-up" : step.code ? "error" : "";
   const [title, detail] = words(step);
-  const view = element("button", `map-node ${kind}`, element("b", "", title), element("span", "", detail));
+  const score = step.score == null ? null : element("small", "", step.score.toFixed(2));
+  const view = element("button", `map-node ${kind}`, element("b", "", title), score, element("span", "", detail));
   view.classList.toggle("chosen", Boolean(step.chosen));
   view.classList.toggle("dead-end", Boolean(step.deadEnd));
   view.title = `${title} ${detail}${step.deadEnd ? " (dead end)" : ""}`;
