@@ -125,9 +125,10 @@ class RayExecutor(Executor):
             if work.corpus and not retriever:
                 from engine.cluster.retriever import deployed_retriever, embed_on_ray
 
-                # This comes before the model takes the GPUs.
+                # This comes before the model takes the GPUs. In training, the workers take those that it leaves.
                 index = work.corpus.index(partial(embed_on_ray, options=work.corpus.options, address=None))
-                spare = index.options.device != "cpu" and gpu_count() > gpus * replicas
+                training = bool(work.model and work.model.live)
+                spare = index.options.device != "cpu" and gpu_count() > gpus * replicas and not training
                 retriever = stack.enter_context(
                     deployed_retriever(index, f"{name}-retriever", gpu=spare, clean_up=not embedded)
                 )

@@ -36,8 +36,8 @@ from engine.tuning.trials import (
     TrialRunner,
     Tuned,
     conclude,
+    is_free,
     log_trial,
-    without,
 )
 
 _TRIAL_DEATHS = 2
@@ -149,7 +149,7 @@ def _train(held_back: set[str], settings: Training) -> None:
     from engine.training.job import run_training
 
     if isinstance(settings, RlSettings):
-        run_rl(settings, lambda plan: rl_group(without(held_back, plan)))
+        run_rl(settings, rl_group, free=partial(is_free, held_back))
     else:
         run_training(settings, training_group)
 

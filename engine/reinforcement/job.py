@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from engine.core.model import WEIGHTS
+from engine.core.task import Task
 from engine.execution import Host, Services
 from engine.inference.job import Queries
 from engine.inference.sources import start_recording
@@ -38,9 +39,10 @@ def run_rl(
     start: Callable[[RlPlan], AbstractContextManager[RlTrainer]],
     queries: Queries | None = None,
     on_progress: Callable[[LogPoint], None] | None = None,
+    free: Callable[[Task], bool] | None = None,
 ) -> Reinforced:
     """`start` gives the workers, unless the settings ask for this process alone."""
-    started, plan = time.monotonic(), make_plan(settings, queries)
+    started, plan = time.monotonic(), make_plan(settings, queries, free)
     output, overwrite = plan.output, settings.overwrite_output_dir
     result = None if overwrite else output.finished(plan.identity, settings.unchanged)
     if result and result["history"][-1]["step"] >= settings.max_steps:

@@ -1,5 +1,6 @@
 """Everything that is read and checked before the first rollout, and which tasks each step gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ from engine.inference.job import Job, Queries, check_job
 from engine.inference.plan import Settings
 from engine.inference.run_folder import RunFolder
 from engine.inference.sources import unresettable
+from engine.models.servers.vllm import adapter_rank
 from engine.reinforcement.output import RlFolder
 from engine.reinforcement.rollouts import Grower
 from engine.reinforcement.settings import EVAL_CASES, FULL_RATE, SUITE_CASES, UNUSED, RlSettings
@@ -74,21 +76,24 @@ def _order(count: int, *seed: object) -> np.ndarray:
     return np.random.default_rng(derive_seed("order", *seed)).permutation(count)
 
 
-def make_plan(settings: RlSettings, queries: Queries | None = None) -> RlPlan:
-    """Raises `InputError`, and writes nothing."""
+def make_plan(
+    settings: RlSettings, queries: Queries | None = None, free: Callable[[Task], bool] | None = None
+) -> RlPlan:
+    """Raises `InputError`, and writes nothing. A sweep says which tasks are `free`, as it keeps the rest for itself."""
     _check_settings(settings)
     settings, own = reconciled(settings)
     assert settings.output_dir
     output = RlFolder(settings.output_dir)
     job = check_job(_search_settings(settings), queries)
-    model = job.plan.model
+    job, model = replace(job, tasks=list(filter(free, job.tasks))), job.plan.model
+    if not job.tasks:
+        raise InputError("every task to train on is also in tune_on or test_on; give `rl` others")
     if not (model.checkpoint and model.format):
         raise InputError("--backbone_model: only a Hugging Face model in --model_path can be trained")
     settings = fitted_to(model.checkpoint, settings, output)
     if not settings.lora and "learning_rate" not in settings.model_fields_set:
         settings = settings.model_copy(update={"learning_rate": FULL_RATE})
-    if settings.runtime != "builtin" and not (settings.runtime == "vllm" and settings.lora):
-        raise InputError(f"--runtime {settings.runtime}: new weights reach only builtin, or vllm with --lora")
+    rank = model.lora_rank if settings.runtime == "builtin" else _served_rank(settings, model.checkpoint.lora_path)
     named = any(getattr(settings, name) for name in _JUDGES)
     judge = plan_judge(settings.part(EvaluationSettings)) if named else None
     _check_tasks(job, judged=named)
@@ -105,7 +110,7 @@ def make_plan(settings: RlSettings, queries: Queries | None = None) -> RlPlan:
         else None,
     }
     # An adapter reaches the model as its first version.
-    base = replace(model, checkpoint=replace(model.checkpoint, lora_path=None))
+    base = replace(model, checkpoint=replace(model.checkpoint, lora_path=None), lora_rank=rank)
     return RlPlan(
         settings=settings,
         job=replace(job, plan=replace(job.plan, model=base)),
@@ -132,6 +137,16 @@ def _check_settings(settings: RlSettings) -> None:
         raise InputError("give either --scorer or a judge")
     if settings.sees_check:
         raise InputError("--guide check would show validation its own answers; choose another guide")
+
+
+def _served_rank(settings: RlSettings, adapter: str | None) -> int:
+    """The rank that a server must make room for. Raises `InputError` for what it would refuse only later."""
+    if settings.runtime != "vllm" or not settings.lora:
+        raise InputError(f"--runtime {settings.runtime}: new weights reach only builtin, or vllm with --lora")
+    rank = adapter_rank(adapter) if adapter else settings.lora_r
+    if rank > 512 or settings.lora_bias != "none" or settings.dtype == "float32" or settings.temperature > 2:
+        raise InputError("--runtime vllm takes no rank over 512, no temperature over 2, no --lora_bias and no float32")
+    return rank
 
 
 def _search_settings(settings: RlSettings) -> Settings:

@@ -28,8 +28,8 @@ from engine.search.rules import Counts
 from engine.toolbench.converted import convert
 from engine.toolbench.verdict_files import SOLVED, UNSOLVED
 
-#: How much a step that writes adds to the doubt about it.
-_WRITE = 0.5
+#: What a write adds to the doubt about a step, and the most doubt that there is about prose.
+_WRITE, _PROSE = 0.5, 0.15
 _VERDICTS = {SOLVED: 1.0, UNSOLVED: 0.0}
 
 
@@ -149,11 +149,11 @@ class Tree:
 def doubt(step: Node) -> float:
     """How unlikely a step's least likely token was, and more if the step wrote.
 
-    Prose always holds unlikely words, so of a reply without a call only the first token counts, which chose to end.
+    Prose always holds unlikely words, most of which change nothing, so it counts for less.
     """
     logprobs = [each for tokens in draws(step) for each in tokens.logprobs if each is not None]
     acts = any(result.code != Code.ANSWER for result in step.results)
-    return 1 - math.exp(min(logprobs if acts else logprobs[:1], default=0)) + _WRITE * bool(step.changes)
+    return (1 - math.exp(min(logprobs, default=0))) * (1 if acts else _PROSE) + _WRITE * bool(step.changes)
 
 
 class Grower:

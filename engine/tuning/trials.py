@@ -4,7 +4,8 @@ import random
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import Any, Literal
 
 import yaml
 
@@ -23,9 +24,6 @@ from engine.inference.journal import JOURNAL
 from engine.reinforcement.settings import RlSettings
 from engine.search.guides import CHECK
 from engine.tuning.sweep import HELD_BACK, Point, Split, Sweep, Training, shareable
-
-if TYPE_CHECKING:
-    from engine.reinforcement.plan import RlPlan
 
 TRIALS, LOGS, TUNE_REPORT, TEST_REPORT = "trials", "tensorboard", "tune", "test"
 _MAX_LABEL = 100
@@ -155,22 +153,12 @@ def _check_rl(settings: Training, held_back: set[str]) -> None:
 
     assert isinstance(settings, RlSettings)
     with prefixed("rl"):
-        without(held_back, make_plan(settings))
+        make_plan(settings, free=partial(is_free, held_back))
 
 
-def without(held_back: set[str], plan: "RlPlan") -> "RlPlan":
-    """A plan that neither trains on those questions nor chooses its best step by them.
-
-    Another seed would not be enough, since a suite with few cases draws some of them under every seed.
-    """
-    train, held_out = (
-        [task for task in tasks if held_back.isdisjoint(_questions([task]))] for tasks in (plan.train, plan.held_out)
-    )
-    if not train:
-        raise InputError(
-            "every task to train on is also in tune_on or test_on; give `rl` others, or make those smaller"
-        )
-    return replace(plan, train=train, held_out=held_out)
+def is_free(held_back: set[str], task: Task) -> bool:
+    """Whether `rl` may have the task. Another seed would not do: a small suite draws some cases under every seed."""
+    return held_back.isdisjoint(_questions([task]))
 
 
 def _questions(tasks: Sequence[Task]) -> set[str]:

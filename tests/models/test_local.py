@@ -9,7 +9,9 @@ import torch
 
 from engine.core.errors import ContextOverflow, InputError, Outage
 from engine.models.checkpoint import Checkpoint, fingerprint
+from engine.models.local import scheduler
 from engine.models.local.choice import choose_runner
+from engine.models.local.generation import advance_together
 from engine.models.local.loading import load_model
 from engine.models.local.runner import Feed, State
 from engine.models.local.runtime import LocalRuntime
@@ -33,6 +35,36 @@ async def running(path, checkpoint=None, **options):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("gpu_way", [False, True])
+def test_samples_of_one_prompt_share_their_steps_and_are_what_each_would_be_alone(llama, monkeypatch, gpu_way):
+    if gpu_way:
+        monkeypatch.setattr(scheduler, "advance_all", advance_together)
+    asked = [
+        TextRequest(prompt=SYSTEM, max_tokens=3 + seed, temperature=0.2, seed=seed, logprobs=True, on_policy=True)
+        for seed in range(12)
+    ]
+
+    async def main():
+        async with running(llama, speculate=False) as runtime:
+            alone, fed, forward = [await runtime.generate(each) for each in asked], [], runtime.runner.forward
+            monkeypatch.setattr(runtime.runner, "forward", lambda feeds: fed.extend(feeds) or forward(feeds))
+            generations = [runtime._prepare(each) for each in asked]
+            runtime._scheduler.waiting.extend(generations[:-1])
+            generations[1].future.cancel()
+            runtime._inbox.put(generations[-1])
+            together = [await asyncio.wrap_future(each.future) for each in generations if not each.future.cancelled()]
+            assert runtime.cache.in_use == 0
+            return [alone[0], *alone[2:]], together, sum(feed.logits for feed in fed)
+
+    alone, together, computed = asyncio.run(main())
+    for one, other in zip(alone, together, strict=True):
+        assert one.tokens.reply == other.tokens.reply
+        assert one.tokens.logprobs == pytest.approx(other.tokens.logprobs, abs=1e-3)
+    replies = [each.tokens.reply for each in together]
+    distinct = {reply[:end] for reply in replies for end in range(len(reply))}
+    assert computed == len(distinct) < sum(map(len, replies)) - len(replies)
 
 
 async def walk(runtime, session, query, tokens):

@@ -16,7 +16,8 @@ from engine.tasks.scoring import read_state, score
 from engine.tasks.suite import BUILT_IN, Case, Step, Suite, load_suite, suite_pack, worked
 from engine.tools.tool import Tool
 
-every_suite = pytest.mark.parametrize("name", BUILT_IN)
+# The others have worked examples and no scorer of their own.
+every_suite = pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "desks"])
 
 
 @every_suite

@@ -40,7 +40,9 @@ def test_a_model_that_knows_the_rows_by_heart_solves_their_cases(task, tmp_path,
     searched = str(tmp_path / "searched.jsonl")
     preprocess(tool_data_dir=folder, output_file=searched, only_passed=True)
     preprocess(**cases, output_file=out)
-    assert read_header(searched) == read_header(out) and not read_header(out).pack.examples
+    # A run shows the system text with its list of tools filled in, which a suite leaves empty.
+    headers = [read_header(path).line().replace("${tools}", "") for path in (searched, out)]
+    assert headers[0] == headers[1] and not read_header(out).pack.examples
     assert [(r.tree, r.prompt, r.reply) for r in read_rows(searched)] == [
         (r.tree, r.prompt, r.reply) for r in read_rows(out)
     ]

@@ -1,5 +1,7 @@
 """A sweep's file, its proposals and its folder, without Ray."""
 
+from functools import partial
+
 import pytest
 
 from engine import InputError
@@ -8,7 +10,7 @@ from engine.cluster.tuning import _rl_gpus
 from engine.reinforcement.plan import make_plan
 from engine.reinforcement.settings import RlSettings
 from engine.tuning.sweep import Proposals, Range, load_sweep
-from engine.tuning.trials import SweepFolder, Trial, read_splits, without
+from engine.tuning.trials import SweepFolder, Trial, is_free, read_splits
 
 
 def drain(proposals, score=lambda point: 0):
@@ -85,7 +87,7 @@ def test_rl_starts_from_a_trials_infer_settings_and_its_export_replaces_their_mo
 def test_rl_never_sees_a_case_of_either_split(write_rl_sweep):
     rl = {"input_query_file": None, "task_seed": 1, "task_cases": 8, "eval_cases": 3}
     sweep = load_sweep(write_rl_sweep({"task": "flaky", "tools": []}, rl, tune_on={"task_cases": 4}, test_on={}))
-    plan = without(read_splits(sweep, judged=False)[2], make_plan(sweep.train_settings({})))
+    plan = make_plan(sweep.train_settings({}), free=partial(is_free, read_splits(sweep, judged=False)[2]))
     assert sorted(task.id for task in plan.train + plan.held_out) == [f"train-1-{number}" for number in range(4, 8)]
 
 

@@ -1,0 +1,84 @@
+"""Trees against flat GRPO on `desks`, at equal generated tokens. It draws a chart, and a rerun resumes.
+
+python benchmarks/rl_curves.py FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+# In place of this file's folder, where engine.py would hide the package.
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import argparse
+import math
+from itertools import product
+from statistics import fmean
+
+import numpy as np
+
+import engine
+from benchmarks.measuring import report
+
+#: A flat step generates more tokens, so it takes fewer to spend as many.
+METHODS = {
+    "trees": {"forks": 4, "max_steps": 20, "eval_steps": 10},
+    "flat": {"forks": 0, "max_steps": 16, "eval_steps": 8},
+}
+COLOURS = {"trees": "#1f6fd1", "flat": "#c4501b"}
+WIDTH, HEIGHT, MARGIN = 640, 340, 56
+Curve = list[tuple[float, float]]
+
+
+def chart(curves: dict[tuple[str, int], Curve]) -> str:
+    most = 20_000 * math.ceil(max(curve[-1][0] for curve in curves.values()) / 20_000)
+
+    def x(tokens: float) -> float:
+        return round(MARGIN + (WIDTH - MARGIN - 90) * tokens / most, 1)
+
+    def y(share: float) -> float:
+        return round(HEIGHT - MARGIN - (HEIGHT - MARGIN - 36) * share, 1)
+
+    def text(across: float, down: float, words: object, anchor: str = "middle", colour: str = "black") -> str:
+        return f'<text x="{across}" y="{down}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
+
+    parts = [text(8, 18, "Validation cases solved", "start"), text(WIDTH / 2, HEIGHT - 10, "Tokens generated")]
+    parts += [text(x(tokens), HEIGHT - 32, f"{tokens:,}") for tokens in range(0, most + 1, 20_000)]
+    for percent in range(0, 101, 25):
+        parts.append(f'<path d="M{MARGIN} {y(percent / 100)}H{x(most)}" stroke="#ddd"/>')
+        parts.append(text(MARGIN - 8, y(percent / 100) + 4, f"{percent}%", "end"))
+    for place, ((method, seed), curve) in enumerate(curves.items()):
+        points, colour = " ".join(f"{x(tokens)},{y(share)}" for tokens, share in curve), COLOURS[method]
+        stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{6 * seed}"'
+        parts += [f'<polyline points="{points}" {stroke}/>', f'<path d="M70 {48 + 16 * place}h30" {stroke}/>']
+        parts += [f'<circle cx="{x(tokens)}" cy="{y(share)}" r="3" fill="{colour}"/>' for tokens, share in curve]
+        parts.append(text(106, 52 + 16 * place, f"{method}, seed {seed}", "start", colour))
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" style="font: 12px sans-serif">'
+    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="for the four models and the chart")
+    parser.add_argument("--model_path", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    shared, histories = {"task": "desks", "model_path": arguments.model_path, "lora": True}, {}
+    for seed, (method, own) in product((0, 1), METHODS.items()):
+        done = engine.rl(**shared, **own, seed=seed, output_dir=arguments.folder / f"{method}-{seed}")
+        histories[method, seed] = done.history[: own["max_steps"] + 1]
+    curves = {
+        run: [(point["total_tokens"], point["eval_reward"]) for point in history if "eval_reward" in point]
+        for run, history in histories.items()
+    }
+    (arguments.folder / "rl.svg").write_text(chart(curves))
+    # Each step has new tasks, so the rollouts' own reward is a held-out score too.
+    budget, results = min(curve[-1][0] for curve in curves.values()), {}
+    for (method, seed), history in histories.items():
+        halves = [[p["reward"] for p in history[1:] if 0 < p["total_tokens"] / budget - k / 2 <= 0.5] for k in (0, 1)]
+        tokens, shares = zip(*curves[method, seed], strict=True)
+        results[f"{method}-{seed}"] = {
+            "validations": [[spent, round(100 * share, 1)] for spent, share in curves[method, seed]],
+            "solved_at_half_and_all": [round(100 * float(np.interp(budget * k, tokens, shares)), 1) for k in (0.5, 1)],
+            "rollout_reward_by_half": [round(fmean(half), 2) for half in halves],
+        }
+    report({"tokens": budget, **results}, arguments.json)
