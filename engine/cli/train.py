@@ -46,9 +46,11 @@ def _train(arguments: Arguments) -> int:
 def _rl(arguments: Arguments) -> int:
     with redirect_stdout(sys.stderr):
         summary = rl(config=arguments.config, **flag_values(arguments, RlSettings)).summary
-    note("{steps} steps in {seconds:.0f} s, with {total_tokens:,} tokens generated".format_map(summary))
+    note("{steps} steps in {seconds:.0f} s: {updates} updates, {total_tokens:,} tokens generated".format_map(summary))
     if summary["eval_reward"] is not None:
         note("Held-out reward: {first_eval_reward:.3f} at the start, {eval_reward:.3f} at best".format_map(summary))
+        if summary["eval_reward"] <= summary["first_eval_reward"]:
+            note("No step did better than the starting model")
     note("Model, as of step {best_step}: {folder}".format_map(summary))
     if arguments.json:
         print(json.dumps(summary))

@@ -63,7 +63,7 @@ def run_rl(
             output.update(result=None)
             start_recording(plan.job.plan)
             with reporting(plan, watched, line) as emit:
-                emit(f"{len(plan.train):,} tasks to train on and {len(plan.held_out):,} to validate on")
+                emit(plan.describe())
                 history = trainer.fit(emit)
         output.delete_folder(WEIGHTS)
         result = {"history": history, "seconds": round(time.monotonic() - started, 1)}

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from engine.core.concurrency import for_each
-from engine.core.errors import Outage
+from engine.core.errors import Outage, ToolgroveError
 from engine.core.model import Weights, close
 from engine.core.trajectory import Trajectory
 from engine.execution import Worker
@@ -31,7 +31,11 @@ from engine.reinforcement.rollouts import Group, Order
 from engine.training.loop import Emit, start_learner
 from engine.training.reports import LogPoint
 
-_TREES_SHOWN = 32
+_TREES_SHOWN, _PATIENCE = 32, 5
+_NO_SIGNAL = (
+    "Nothing is learned so far, since no tree has had both better and worse attempts; "
+    "raise --rollouts, give partial rewards, or fine-tune first"
+)
 #: The groups of some orders, and the seconds that they took.
 Batch = tuple[list[Group], float]
 
@@ -102,6 +106,8 @@ class _Loop:
                     point |= self._update(rows, step, watched=self._is_watched(step))
                 with _timed(point, "publish_seconds"):
                     weights = self._publish(step)
+            elif step in (_PATIENCE, last) and not any("loss" in earlier for earlier in self._history):
+                self._emit(_NO_SIGNAL)
             self._commit(point | (self._validate(weights) if self._is_watched(step) else {}))
         return self._history
 
@@ -153,11 +159,15 @@ class _Loop:
             orders = [Order(task=task, weights=weights) for task in self._plan.held_out]
             groups, seconds = self._rollouts.submit(orders).result()
             reward, left_out = self._mean(groups, "the validation")
-            point = {"eval_reward": reward, "eval_left_out": left_out, "eval_seconds": seconds}
+            worst = min(0.0, *(group.value or 0 for group in groups))
+            floor = fmean(worst if group.value is None else group.value for group in groups)
+            point = {"eval_reward": reward, "eval_floor": floor, "eval_left_out": left_out, "eval_seconds": seconds}
         return self._from_first(point)
 
     def _mean(self, groups: Sequence[Group], what: str) -> tuple[float, int]:
         """The mean reward, and how many paths are left out of it. Raises `Outage` if all are."""
+        if fault := next((group.fault for group in groups if group.fault), None):
+            raise ToolgroveError(f"{what} stopped at {fault}; once the code is right, resume with `--unchanged code`")
         errors = [error for group in groups for error in group.errors]
         if not (rewards := [group.value for group in groups if group.value is not None]):
             cause = errors[0] if errors else "a budget ended each before its first reply"
@@ -186,7 +196,8 @@ class _Loop:
     def _announce(self) -> None:
         """Export the latest step if it is the best. That comes after its checkpoint, so that the log always agrees."""
         point = self._history[-1]
-        if self._is_watched(int(point["step"])) and best_point(self._history) is point:
+        due = "eval_reward" in point or self._is_watched(int(point["step"]))
+        if due and point["step"] and best_point(self._history) is point:
             self._learner.export()
         self._emit(point)
 

@@ -30,11 +30,11 @@ _FILLER = Row(np.zeros(2, np.int32), 1, np.full(1, np.nan, np.float32), 0.0)
 _MAX_LOG_RATIO = 5.0
 
 
-def deal(rows: Sequence[Row], limit: int, workers: int) -> tuple[list[list[Row]], int]:
-    """Rows with one prefix go together, into passes of at most `limit` merged tokens. Also gives the tokens of all."""
+def deal(rows: Sequence[Row], limit: int, workers: int, *, merges: bool = True) -> tuple[list[list[Row]], int]:
+    """Rows with one prefix go together, into passes that compute at most `limit` tokens. Also gives those of all."""
     ordered = sorted(rows, key=lambda row: row.tokens.tobytes())
     added = [
-        len(row.tokens) - (shared_length(ordered[place - 1].tokens, row.tokens) if place else 0)
+        len(row.tokens) - (shared_length(ordered[place - 1].tokens, row.tokens) if place and merges else 0)
         for place, row in enumerate(ordered)
     ]
     # Each worker gets an equal part of the whole, and then pays for a prefix of its own.
@@ -88,7 +88,7 @@ class Update:
     def __call__(self, rows: Sequence[Row], number: int, *, watched: bool) -> dict[str, float]:
         """A step that is `watched` measures the KL divergence even without a weight, if that takes no second model."""
         settings, learner, workers = self._settings, self._learner, dist.get_world_size()
-        passes, merged = deal(rows, settings.pass_tokens, workers)
+        passes, merged = deal(rows, settings.pass_tokens, workers, merges=learner.score.merges)
         own = (passes + [[_FILLER]] * (-len(passes) % workers))[dist.get_rank() :: workers]
         count = sum(int(row.chosen.sum()) for row in rows)
         with_kl = bool(settings.kl_beta) or (watched and self._fresh)

@@ -19,7 +19,8 @@ class RlFolder(TrainingFolder):
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        self.location = location
+        #: A worker or a replica may have another working folder.
+        self.location = self.name if self.local else location
 
     def keep_weights(self, names: Collection[str]) -> None:
         for name in self._names(WEIGHTS).difference(names):

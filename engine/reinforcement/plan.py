@@ -15,9 +15,10 @@ from engine.evaluation.judges import JudgePlan, plan_judge
 from engine.evaluation.settings import EvaluationSettings
 from engine.execution import DEFAULT_IN_FLIGHT, Work
 from engine.inference.job import Job, Queries, check_job
-from engine.inference.plan import Settings
+from engine.inference.plan import Plan, Settings
 from engine.inference.run_folder import RunFolder
 from engine.inference.sources import unresettable
+from engine.models.plan import ModelPlan
 from engine.models.servers.vllm import adapter_rank
 from engine.reinforcement.output import RlFolder
 from engine.reinforcement.rollouts import Grower
@@ -26,8 +27,8 @@ from engine.tasks.suite import load_suite
 from engine.training.plan import LearnerPlan, fitted_to, plan_card, reconciled
 
 _JUDGES = ("judge_model", "judge_path", "evaluator")
-#: The model's part of a GPU that the trainer uses too.
-SHARED_GPU = 0.4
+#: The part of a GPU that the trainer uses too, for the model's cache and for that of a judge or a user.
+SHARED_GPU, _HELPER_GPU = 0.4, 0.1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,6 +67,16 @@ class RlPlan(LearnerPlan):
     @property
     def forks(self) -> int:
         return self.settings.rollouts // 2 if self.settings.forks is None else self.settings.forks
+
+    def describe(self) -> str:
+        """A suite's `draw` may take no notice of the split."""
+        plan, tested = self.job.plan, set()
+        if plan.suite and plan.settings.task_split == "train":
+            suite = load_suite(plan.suite)
+            tested = {repr((case.question, case.setup)) for case in suite.drawn(suite.size, "test", 0)}
+        both = sum(repr((task.query, task.case and task.case.setup)) in tested for task in self.train)
+        also = f". {both:,} are test cases too, so a score on the test split would be too high" if both else ""
+        return f"{len(self.train):,} tasks to train on and {len(self.held_out):,} to validate on{also}"
 
     def secrets(self) -> list[str]:
         return self.job.plan.secrets() + (self.judge.model.secrets() if self.judge and self.judge.model else [])
@@ -109,14 +120,15 @@ def make_plan(
         if settings.warmup_ratio or "scheduler" in own or not settings.lr_scheduler_type.startswith("constant")
         else None,
     }
+    plan = _with_helpers(job)
     # An adapter reaches the model as its first version.
     base = replace(model, checkpoint=replace(model.checkpoint, lora_path=None), lora_rank=rank)
     return RlPlan(
         settings=settings,
-        job=replace(job, plan=replace(job.plan, model=base)),
+        job=replace(job, plan=replace(plan, model=base)),
         train=train,
         held_out=held_out,
-        judge=judge,
+        judge=judge and replace(judge, model=_beside(judge.model)),
         checkpoint=model.checkpoint,
         card=plan_card(model.checkpoint, model.format, model.settings.today)[1],
         pack=model.pack,
@@ -137,6 +149,21 @@ def _check_settings(settings: RlSettings) -> None:
         raise InputError("give either --scorer or a judge")
     if settings.sees_check:
         raise InputError("--guide check would show validation its own answers; choose another guide")
+
+
+def _with_helpers(job: Job) -> Plan:
+    """The starting model plays a user or a tool that has no model named. The trained one would change the tasks."""
+    plan, played = job.plan, any(task.conversation.user for task in job.tasks)
+    return replace(
+        plan,
+        user_model=_beside(plan.user_model or (plan.model if played else None)),
+        simulator=_beside(plan.simulator or (plan.model if plan.settings.simulate else None)),
+        guide_model=_beside(plan.guide_model),
+    )
+
+
+def _beside(model: ModelPlan | None) -> ModelPlan | None:
+    return model and replace(model, gpu_share=_HELPER_GPU)
 
 
 def _served_rank(settings: RlSettings, adapter: str | None) -> int:

@@ -9,6 +9,7 @@ from engine.training.reports import LogPoint
 _SHOWN = {
     "reward": "reward {:.3f}",
     "eval_reward": "held out {:.3f}",
+    "trees_trained": "{} trees trained on",
     "entropy": "entropy {:.3f}",
     "kl": "KL {:.4f}",
     "generated_tokens": "{:,} tokens",
@@ -33,6 +34,7 @@ class Reinforced:
         return {
             "folder": self.folder,
             "steps": last["step"],
+            "updates": sum("loss" in point for point in self.history),
             "best_step": best["step"],
             "first_eval_reward": first.get("eval_reward"),
             "eval_reward": best.get("eval_reward"),
@@ -42,9 +44,14 @@ class Reinforced:
 
 
 def best_point(history: Sequence[LogPoint]) -> LogPoint:
-    """That with the highest held-out reward, and of equals the latest. Without validation it is the last."""
-    return max(history, key=lambda point: (point.get("eval_reward", -float("inf")), point["step"]))
+    """The step with the highest held-out reward, and of equals the latest. Without validation it is the last.
+
+    Here alone a task that was left out counts as failed, so that the few which an outage leaves cannot win.
+    """
+    return max(history[1:], key=lambda point: (point.get("eval_floor", -float("inf")), point["step"]))
 
 
 def line(point: LogPoint) -> list[str]:
-    return [form.format(point[name]) for name, form in _SHOWN.items() if name in point] or ["ready"]
+    parts = [form.format(point[name]) for name, form in _SHOWN.items() if name in point] or ["ready"]
+    left_out = point.get("left_out", 0) + point.get("eval_left_out", 0)
+    return parts + [f"{left_out} attempts left out"] * bool(left_out)

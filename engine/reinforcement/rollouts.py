@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from engine.core.errors import Outage, one_line, redact
+from engine.core.errors import Outage, ToolgroveError, one_line, redact
 from engine.core.literals import encodable
 from engine.core.model import Completion, Model, Request, Weights, close
 from engine.core.task import Task
@@ -48,14 +48,15 @@ class Order:
 class Group:
     """What became of an order. `value` is the expected reward, and None if no path has one.
 
-    `errors` has the cause for each path that is left out. `surprise` sums the negative log-probabilities of the tokens
-    that were `chosen`, of all that were `generated`.
+    `errors` has the cause for each path that is left out, and `fault` that of a crash, which stops the run. `surprise`
+    sums the negative log-probabilities of the tokens that were `chosen`, of all that were `generated`.
     """
 
     value: float | None = None
     paths: int = 0
     rows: Sequence[Row] = ()
     errors: Sequence[str] = ()
+    fault: str | None = None
     generated: int = 0
     chosen: int = 0
     surprise: float = 0.0
@@ -157,7 +158,10 @@ def doubt(step: Node) -> float:
 
 
 class Grower:
-    """Takes an `Order`, and gives its `Group`. A path that fails for any reason has no reward, and is left out."""
+    """Takes an `Order`, and gives its `Group`. A path that ends in an outage has no reward, and is left out.
+
+    A crash is not, since a scorer that crashes on bad attempts would hide them from training and from validation.
+    """
 
     def __init__(
         self, plan: Plan, rollouts: int, temperature: float, forks: int, judge: JudgePlan | None, services: Services
@@ -177,8 +181,10 @@ class Grower:
             await found.retrieve(order.task.query)
             order = replace(order, task=found.task)
             return await (self._validate(order) if order.step is None else self._grow(order))
-        except Exception as error:
+        except ToolgroveError as error:
             return Group(errors=[self._cause(error)])
+        except Exception as error:
+            return Group(fault=f"task {order.task.id}: {self._cause(error)}")
 
     async def _validate(self, order: Order) -> Group:
         episode = self._agent.episode(order.task)
@@ -222,8 +228,10 @@ class Grower:
 
         ended = await asyncio.gather(*(path(number, start) for number, start in enumerate(starts, first)))
         for start, result in zip(starts, ended, strict=True):
-            if isinstance(result, Exception):
+            if isinstance(result, ToolgroveError):
                 tree.errors.append(self._cause(result))
+            elif isinstance(result, Exception):
+                raise result
             else:
                 tree.add(start, *result)
 

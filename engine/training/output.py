@@ -4,12 +4,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from engine.core.errors import InputError
-from engine.core.folder import Folder
+from engine.core.folder import SCRATCH, Folder
 from engine.core.job_folder import JobFolder
 from engine.core.stores import sync
 from engine.core.version import __version__
@@ -58,7 +58,9 @@ class TrainingFolder(JobFolder):
     def exporting(self) -> Iterator[str]:
         """A folder to save the model in. What an earlier export leaves over goes only once this one is stored."""
         earlier = (self.manifest() or {})["files"]
-        with self.writing() as folder, tempfile.TemporaryDirectory(dir=folder, prefix=".") as staged:
+        with self.writing() as folder, ExitStack() as stack:
+            os.makedirs(scratch := f"{folder}/{SCRATCH}", exist_ok=True)
+            staged = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
             yield staged
             # PEFT adds an empty model card, which must not replace the user's.
             files = sorted(set(os.listdir(staged)) - {"README.md"})

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engine.core.terminal import note
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 #: A point of the log: `step`, `steps` and `epoch`, and whichever of `loss`, `eval_loss` and so on were measured.
 LogPoint = dict[str, float]
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPLOADS = 10, 30
 _PLACE = ("step", "steps")
 
 
@@ -56,12 +57,12 @@ def reporting(
 
     settings = plan.settings
     first: tuple[float, float] | None = None
-    printed = -float("inf")
+    printed, uploaded = -float("inf"), time.monotonic()
     with ExitStack() as stack:
-        board = None
+        board, folder = None, ""
 
         def emit(event: LogPoint | str) -> None:
-            nonlocal board, first, printed
+            nonlocal board, folder, first, printed, uploaded
             if isinstance(event, str):
                 note(event)
                 return
@@ -71,11 +72,15 @@ def reporting(
                 if board is None:
                     # Points that an earlier sitting logged after its last checkpoint are void.
                     folder = stack.enter_context(plan.output.writing(LOGS))
-                    board = stack.enter_context(SummaryWriter(folder, purge_step=int(step)))
+                    board = stack.enter_context(SummaryWriter(folder, purge_step=int(step), flush_secs=10))
                 for name in event.keys() - _PLACE:
                     tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
                     board.add_scalar(tag, event[name], int(step))
                 board.flush()
+                if not plan.output.local and now - uploaded >= _SECONDS_BETWEEN_UPLOADS:
+                    for file in Path(folder).iterdir():
+                        plan.output.write(f"{LOGS}/{file.name}", file.read_bytes())
+                    uploaded = now
             validated = any(name.startswith("eval_") for name in event)
             if not settings.disable_tqdm and (now - printed >= _SECONDS_BETWEEN_LINES or validated):
                 left = (now - first[1]) / (step - first[0]) * (event["steps"] - step) if step > first[0] else 0

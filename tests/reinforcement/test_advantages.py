@@ -86,3 +86,5 @@ def test_every_row_is_in_one_pass_and_no_pass_is_over_its_limit(paths, limit, wo
     for each in passes:
         merged = len(merge([Example(row.tokens, 1) for row in each]).tokens)
         assert merged <= max(limit, *(len(row.tokens) for row in each))
+    for each in deal(rows, limit, workers, merges=False)[0]:
+        assert len(each) == 1 or sum(len(row.tokens) for row in each) <= limit

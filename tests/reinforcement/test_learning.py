@@ -2,13 +2,14 @@
 
 import copy
 import json
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
 import torch
 
 import engine
-from engine.core.errors import InputError, Outage
+from engine.core.errors import InputError, Outage, ToolgroveError
 from engine.inference.reading import find_runs
 from engine.models.checkpoint import Checkpoint
 from engine.models.constraint import Grammars
@@ -97,18 +98,21 @@ def test_a_model_learns_and_infer_serves_the_best_as_it_is(rl, tmp_path, algorit
 
 
 def test_the_export_is_the_best_step_and_not_the_last(rl, tmp_path, monkeypatch):
-    scores = iter([0.2, 0.9, 0.5])
+    """At the second step, an outage leaves only the task that passes."""
+    scores = iter([0.2, 0.2, 0.9, 0.9, 1.0, None])
 
     async def validate(self, order):
-        return rollouts.Group(value=next(scores), paths=1)
+        return rollouts.Group(value=next(scores))
 
     def weights(point):
-        kept.append((tmp_path / "out/adapter_model.safetensors").read_bytes())
+        file = tmp_path / "out/adapter_model.safetensors"
+        kept.append(file.exists() and file.read_bytes())
 
     kept = []
     monkeypatch.setattr(rollouts.Grower, "_validate", validate)
-    done = rl(lora=True, max_steps=2, tasks_per_step=4, eval_cases=1, eval_steps=1, on_progress=weights)
-    assert len(series(done.history)) == 2 and done.summary["best_step"] == 1 and kept[0] != kept[1] == kept[2]
+    done = rl(lora=True, max_steps=2, tasks_per_step=4, eval_cases=2, eval_steps=1, on_progress=weights)
+    assert len(series(done.history)) == 2 and done.summary["best_step"] == 1 and not kept[0]
+    assert kept[1] and kept[1] == kept[2] and series(done.history, "eval_reward") == [0.2, 0.9, 1.0]
 
 
 def test_a_run_goes_on_where_it_stopped_and_its_adapter_can_be_trained_further(rl, tmp_path):
@@ -131,6 +135,15 @@ def test_rollouts_lag_by_no_more_than_the_bound(rl, s3):
     history = rl(lora=True, max_steps=4, tasks_per_step=4, max_staleness=2, output_dir="s3://bucket/out").history
     assert series(history, "staleness") == [0, 1, 2, 2]
     assert history[1]["logprob_gap"] < 1e-3 < history[3]["logprob_gap"] and history[3]["clipped"] > 0
+
+
+def test_a_scorer_that_crashes_stops_the_run(rl):
+    class Careless:
+        def score(self, case, trajectory, state):
+            return float(trajectory.final_answer)
+
+    with pytest.raises(ToolgroveError, match=r"step 1 stopped at task train-0-\d+: (Value|Type)Error"):
+        rl(task=replace(lamps.CAPITALS, scorer=Careless()), lora=True, max_steps=1)
 
 
 def test_a_step_without_any_reward_stops_the_run_and_is_not_lost(rl, monkeypatch):

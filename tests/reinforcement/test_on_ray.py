@@ -39,9 +39,11 @@ def state(folder, name):
     return torch.load(file, weights_only=False)
 
 
-def test_a_killed_worker_replica_and_driver_lose_no_step_and_repeat_none(job, tmp_path, request):
+def test_a_killed_worker_replica_and_driver_lose_no_step_and_repeat_none(job, tmp_path, request, monkeypatch):
     job |= {"task": f"{lamps.__file__}:CAPITALS", "lora": True, "learning_rate": 1e-3, "zero_stage": 2}
-    job |= {"output_dir": str(folder := tmp_path / "out")}
+    job |= {"output_dir": "out"}
+    folder = tmp_path / "out"
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "rl.yaml").write_text(json.dumps(job))
     command = [
         BIN / "toolgrove",
@@ -92,6 +94,7 @@ def test_a_killed_worker_replica_and_driver_lose_no_step_and_repeat_none(job, tm
     assert history[: last + 1] == stored["toolgrove"]["history"]
     assert series(history, "step") == list(range(last + 3))
     assert set(series(history, "paths")) == {12} and max(series(history, "logprob_gap")) < 1e-3
+    assert (folder / f"samples/step-{last + 2}/manifest.json").exists()
     # The optimiser has counted each update once.
     counted = state(folder, "zero_pp_rank_1_*")["optimizer_state_dict"]["base_optimizer_state"]["state"][0]["step"]
     assert int(counted) == len(series(history, "loss")) >= 4

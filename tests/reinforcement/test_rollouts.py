@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 import engine
-from engine import Call, Case, Completion, InputError, Suite, Tool, Trajectory, UserTurn, action, observation
+from engine import Call, Case, Completion, InputError, SimulatedUser, Suite, Tool, Trajectory, UserTurn, action, observation
 from engine.cluster.reinforcement import share_gpus
 from engine.core.concurrency import run_to_end
 from engine.core.errors import Outage
@@ -180,6 +180,17 @@ def test_a_judge_rewards_single_questions_and_a_missing_verdict_is_left_out(plan
     group, tree = grow(planned(["Add two."], tools=[Till], task_cases=None, evaluator=judge, forks=0))
     assert group.paths == 7 and "no verdict" in group.errors[0] and 0 < group.value < 1
     assert all(leaf.score == (totals(leaf)[1] == [2]) for leaf in leaves(tree))
+
+
+def test_the_starting_model_plays_the_user_and_not_the_one_that_is_trained(planned):
+    work = planned(task=suite(Case(state=2, simulated_user=SimulatedUser("Add two.")))).work()
+    user = work.worker.args[0].user_model
+    assert work.model.live and not user.live and user.checkpoint == work.model.checkpoint
+
+
+def test_a_suite_whose_splits_overlap_is_told_of(planned):
+    assert "4 are test cases too" in planned(task=suite()).describe()
+    assert "test cases" not in planned(task="desks").describe()
 
 
 def test_held_out_tasks_are_never_trained_on_and_a_step_has_no_task_twice(planned):

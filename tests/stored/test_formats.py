@@ -22,6 +22,7 @@ from engine.evaluation.verdict_files import rescore
 from engine.formats.pack import load_pack
 from engine.inference.plan import Settings
 from engine.models.checkpoint import read_card
+from engine.reinforcement.output import RlFolder
 from engine.retrieval.index import IndexStore
 from engine.retrieval.settings import IndexSettings, plan_retriever
 from engine.tasks.scorers import stored_case
@@ -205,6 +206,16 @@ def test_a_training_manifest_gives_its_checkpoint_and_result(stored):
         (stored / "model" / name).touch()
     trained = engine.Trained(folder=output.name, **output.finished(manifest["settings"]))
     assert (trained.summary["steps"], trained.summary["supervised_tokens"], len(trained.history)) == (2, 144, 2)
+
+
+def test_a_finished_reinforcement_learning_gives_its_result(tmp_path):
+    folder = shutil.copytree(V1.with_name("rl-1"), tmp_path / "model")
+    output, manifest = RlFolder(str(folder)), load(folder / "rl.json")
+    assert output.latest() == "step-2"
+    for name in manifest["files"]:
+        (folder / name).touch()
+    summary = engine.Reinforced(folder=output.name, **output.finished(manifest["settings"])).summary
+    assert (summary["steps"], summary["best_step"], summary["updates"]) == (2, 2, 2)
 
 
 def test_a_model_card_and_its_pack_set_up_a_run():

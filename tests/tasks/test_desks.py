@@ -83,6 +83,15 @@ def test_an_answer_must_state_the_one_value(tmp_path, form):
     assert solved(tmp_path, lambda case: (right(case), form.format(case.answer, others(case)[0][2])), questions) == 0
 
 
+def test_markup_does_not_hide_a_list_of_every_value(tmp_path):
+    def lists_all(case):
+        first, *rest = SUITE.environment(case).words.values.split()
+        return right(case), ". ".join([first, *(f"{value[:2]}*{value[2:]}" for value in rest)])
+
+    questions = [case for case in CASES if case.answer and not lists_all(case)[1].startswith(case.answer)]
+    assert questions and solved(tmp_path, lists_all, questions) == 0
+
+
 def test_half_of_the_test_cases_have_only_tools_that_training_never_offers():
     train, test = SUITE.cases(200, "train"), SUITE.cases()
     seen = {name for case in {case.setup["desk"]: case for case in train}.values() for name, _ in tools(case)}

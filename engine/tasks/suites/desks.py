@@ -274,7 +274,7 @@ class Strict:
             return 1, ""
         values = _DESKS[case.setup["desk"]].words.values.casefold().split()
         named = set(re.findall(r"\w+", answer.casefold())).intersection(values)
-        right = len(named) == 1 and states(answer, case.answer, case.question)
+        right = named == {case.answer.casefold()} and states(answer, case.answer, case.question)
         return (1, "") if right else (0, f"The answer does not state {case.answer} alone.")
 
 
