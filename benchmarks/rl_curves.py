@@ -21,8 +21,8 @@ from benchmarks.measuring import report
 
 #: A flat step generates more tokens, so it takes fewer to spend as many.
 METHODS = {
-    "trees": {"forks": 4, "max_steps": 20, "eval_steps": 10},
-    "flat": {"forks": 0, "max_steps": 16, "eval_steps": 8},
+    "trees": {"forks": 4, "max_steps": 30, "eval_steps": 10},
+    "flat": {"forks": 0, "max_steps": 21, "eval_steps": 7},
 }
 COLOURS = {"trees": "#1f6fd1", "flat": "#c4501b"}
 WIDTH, HEIGHT, MARGIN = 640, 340, 56
