@@ -11,7 +11,7 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import argparse
 import math
-from itertools import product
+from itertools import count, product
 from statistics import fmean
 
 import numpy as np
@@ -19,11 +19,9 @@ import numpy as np
 import engine
 from benchmarks.measuring import report
 
-#: A flat step generates more tokens, so it takes fewer to spend as many.
-METHODS = {
-    "trees": {"forks": 4, "max_steps": 30, "eval_steps": 10},
-    "flat": {"forks": 0, "max_steps": 21, "eval_steps": 7},
-}
+TOKENS = 60_000
+#: A flat step generates more tokens, so fewer of them lie between validations.
+METHODS = {"trees": {"forks": 4, "eval_steps": 10}, "flat": {"forks": 0, "eval_steps": 7}}
 COLOURS = {"trees": "#1f6fd1", "flat": "#c4501b"}
 WIDTH, HEIGHT, MARGIN = 640, 340, 56
 Curve = list[tuple[float, float]]
@@ -64,21 +62,26 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     shared, histories = {"task": "desks", "model_path": arguments.model_path, "lora": True}, {}
     for seed, (method, own) in product((0, 1), METHODS.items()):
-        done = engine.rl(**shared, **own, seed=seed, output_dir=arguments.folder / f"{method}-{seed}")
-        histories[method, seed] = done.history[: own["max_steps"] + 1]
+        for steps in count(2 * own["eval_steps"], own["eval_steps"]):
+            done = engine.rl(
+                **shared, **own, max_steps=steps, seed=seed, output_dir=arguments.folder / f"{method}-{seed}"
+            )
+            histories[method, seed] = done.history
+            if done.summary["total_tokens"] >= TOKENS:
+                break
     curves = {
         run: [(point["total_tokens"], point["eval_reward"]) for point in history if "eval_reward" in point]
         for run, history in histories.items()
     }
     (arguments.folder / "rl.svg").write_text(chart(curves))
     # Each step has new tasks, so the rollouts' own reward is a held-out score too.
-    budget, results = min(curve[-1][0] for curve in curves.values()), {}
+    results = {}
     for (method, seed), history in histories.items():
-        halves = [[p["reward"] for p in history[1:] if 0 < p["total_tokens"] / budget - k / 2 <= 0.5] for k in (0, 1)]
+        halves = [[p["reward"] for p in history[1:] if 0 < p["total_tokens"] / TOKENS - k / 2 <= 0.5] for k in (0, 1)]
         tokens, shares = zip(*curves[method, seed], strict=True)
         results[f"{method}-{seed}"] = {
             "validations": [[spent, round(100 * share, 1)] for spent, share in curves[method, seed]],
-            "solved_at_half_and_all": [round(100 * float(np.interp(budget * k, tokens, shares)), 1) for k in (0.5, 1)],
+            "solved_at_half_and_all": [round(100 * float(np.interp(TOKENS * k, tokens, shares)), 1) for k in (0.5, 1)],
             "rollout_reward_by_half": [round(fmean(half), 2) for half in halves],
         }
-    report({"tokens": budget, **results}, arguments.json)
+    report({"tokens": TOKENS, **results}, arguments.json)

@@ -13,6 +13,7 @@ import ray
 import ray.data
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer, prepare_model
+from ray.util.placement_group import PlacementGroup
 from ray.util.queue import Queue
 
 from engine.cluster.ray_internals import loopback_torch_config
@@ -66,12 +67,19 @@ class Workers:
 
     def fit(self, work: Callable[[Emit], list[LogPoint]], emit: Emit, max_restarts: int) -> list[LogPoint]:
         """Restarts are counted here, because Ray Train's own would also repeat a bad setting or a diverged run."""
-        restarts = 0
-        with relayed(emit) as queue:
+        restarts, held = 0, []
+
+        def receive(event: Any) -> None:
+            return held.append(event) if isinstance(event, PlacementGroup) else emit(event)
+
+        with relayed(receive) as queue:
             while True:
                 try:
                     return self.run(_work, {"work": work, "queue": queue})
                 except ray.train.WorkerGroupError as error:
+                    # A node that runs out of memory also loses Ray Train's own actors, and then keeps these reserved.
+                    while held:
+                        ray.util.remove_placement_group(held.pop())
                     failures = list(error.worker_failures.values())
                     if expected := next((f for f in failures if isinstance(f, ToolgroveError)), None):
                         raise expected from None
@@ -82,6 +90,7 @@ class Workers:
 
 
 def _work(config: dict[str, Any]) -> list[LogPoint]:
+    config["queue"].put(ray.util.get_current_placement_group())
     return config["work"](config["queue"].put)
 
 

@@ -59,14 +59,10 @@ class RlPlan(LearnerPlan):
         job = replace(self.job, plan=replace(plan, settings=plan.settings.model_copy(update=running)))
         return replace(
             job.work(RunFolder(self.output.location)),
-            worker=partial(Grower, plan, settings.rollouts, settings.temperature, self.forks, self.judge),
+            worker=partial(Grower, plan, settings.rollouts, settings.temperature, settings.forks or 0, self.judge),
             model=replace(plan.model, live=True, gpu_share=gpu_share),
             secrets=self.secrets(),
         )
-
-    @property
-    def forks(self) -> int:
-        return self.settings.rollouts // 2 if self.settings.forks is None else self.settings.forks
 
     def describe(self) -> str:
         """A suite's `draw` may take no notice of the split."""
@@ -104,6 +100,8 @@ def make_plan(
     settings = fitted_to(model.checkpoint, settings, output)
     if not settings.lora and "learning_rate" not in settings.model_fields_set:
         settings = settings.model_copy(update={"learning_rate": FULL_RATE})
+    if settings.forks is None:
+        settings = settings.model_copy(update={"forks": settings.rollouts // 2})
     rank = model.lora_rank if settings.runtime == "builtin" else _served_rank(settings, model.checkpoint.lora_path)
     named = any(getattr(settings, name) for name in _JUDGES)
     judge = plan_judge(settings.part(EvaluationSettings)) if named else None

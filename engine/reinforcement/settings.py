@@ -62,7 +62,7 @@ class RlSettings(LearnerSettings, Settings):
     lr_scheduler_type: Schedule = option(STEPS, "how the rate falls", "constant_with_warmup")
     warmup_ratio: float = option(STEPS, "the share of steps over which the rate rises", 0, ge=0, le=1)
     seed: int = option(STEPS, "the seed of the tasks' order, the samples and a new adapter", 0)
-    pass_tokens: int = free(MEMORY, "merged tokens in a worker's pass; a longer path has its own", 2048, ge=1)
+    pass_tokens: int = free(MEMORY, "merged tokens in a worker's pass; a longer path has its own", 1024, ge=1)
 
     eval_cases: int | None = option(
         REPORTS, f"tasks to hold out for validation (default: {EVAL_CASES}, or a fifth if that is less)", ge=0

@@ -7,9 +7,11 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+import ray
 import torch
 
 import engine
+from engine.cluster import training
 from engine.cluster.session import ray_session
 from engine.cluster.training import Workers
 from engine.reinforcement.advantages import Row
@@ -123,3 +125,25 @@ def test_two_workers_have_the_gradient_of_one_plain_process(job, tmp_path, clust
         return [Update(plan, start_learner(plan, 1, dropout=False))(rows, 1, watched=False) for plan in plans]
 
     assert series(Workers("cpu", 2).run(work, {}), "grad_norm") == pytest.approx([norm] * 3, rel=1e-3)
+
+
+def test_failed_workers_give_up_their_place_though_ray_train_cannot_clean_up(cluster, monkeypatch):
+    """As when a node runs out of memory: the workers' shutdown fails, and the actor that would tidy up is killed."""
+    meeting, driver = training.loopback_torch_config, psutil.Process().pid
+
+    def failing(*arguments):
+        config = meeting(*arguments)
+        config.backend_cls.on_shutdown = lambda *arguments: 1 / 0
+        return config
+
+    def work(emit):
+        for child in psutil.Process(driver).children(recursive=True):
+            with suppress(psutil.Error):
+                if "PlacementGroupCleaner" in " ".join(child.cmdline()):
+                    child.kill()
+        raise MemoryError
+
+    monkeypatch.setattr(training, "loopback_torch_config", failing)
+    with pytest.raises(engine.ToolgroveError, match="a worker failed"):
+        Workers("cpu", 1).fit(work, print, max_restarts=0)
+    wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}, 20)
