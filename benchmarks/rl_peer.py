@@ -16,6 +16,7 @@ import inspect
 import json
 import tempfile
 import time
+from itertools import pairwise
 from statistics import fmean
 
 import engine
@@ -45,7 +46,7 @@ def toolgrove(arguments: argparse.Namespace, folder: str) -> dict:
     times = []
     history = engine.rl(**settings(arguments, folder), on_progress=lambda _: times.append(time.monotonic())).history[1:]
     return {
-        "seconds": times[-1] - times[0],
+        "seconds": [round(end - start, 1) for start, end in pairwise(times)],
         "reward": fmean(point["reward"] for point in history),
         "generated_tokens": history[-1]["total_tokens"],
         "groups_trained": sum(point["trees_trained"] for point in history),
@@ -132,22 +133,21 @@ def trl(arguments: argparse.Namespace, folder: str) -> dict:
         peft_config=peft.LoraConfig(r=own.lora_r, lora_alpha=own.lora_alpha, target_modules="all-linear"),
         environment_factory={desk.__name__: environment(desk) for desk in SEEN},
     )
-    started = time.monotonic()
     trainer.train()
-    seconds, log = time.monotonic() - started, [point for point in trainer.state.log_history if "reward" in point]
+    log = [point for point in trainer.state.log_history if "reward" in point]
     return {
         "version": trl.__version__,
-        "seconds": seconds,
+        "seconds": [round(point["step_time"], 1) for point in log],
         "reward": fmean(rewards),
-        "generated_tokens": round(sum(point["completions/mean_length"] for point in log) * len(rewards) / len(log)),
+        "tokens_with_results": round(sum(point["completions/mean_length"] for point in log) * len(rewards) / len(log)),
         "calls_in_a_rollout": fmean(point["tools/call_frequency"] for point in log),
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--tasks", type=int, default=2, help="in a step")
+    parser.add_argument("--steps", type=int, default=3, help="the first only warms up")
+    parser.add_argument("--tasks", type=int, default=1, help="in a step")
     parser.add_argument("--rollouts", type=int, default=8, help="of each task")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--one", choices=("toolgrove", "trl"), help=argparse.SUPPRESS)
@@ -155,7 +155,7 @@ if __name__ == "__main__":
     if arguments.one:
         with tempfile.TemporaryDirectory() as folder:
             result = {"toolgrove": toolgrove, "trl": trl}[arguments.one](arguments, folder)
-        print("\n" + json.dumps(result | {"steps_an_hour": 3600 * arguments.steps / result["seconds"]}))
+        print("\n" + json.dumps(result | {"steps_an_hour": round(3600 / fmean(result["seconds"][1:]), 1)}))
     else:
         each = {
             name: run_watched([__file__, *sys.argv[1:], "--one", name], lambda processes: None)

@@ -9,7 +9,19 @@ from itertools import count
 import pytest
 
 import engine
-from engine import Call, Case, Completion, InputError, SimulatedUser, Suite, Tool, Trajectory, UserTurn, action, observation
+from engine import (
+    Call,
+    Case,
+    Completion,
+    InputError,
+    SimulatedUser,
+    Suite,
+    Tool,
+    Trajectory,
+    UserTurn,
+    action,
+    observation,
+)
 from engine.cluster.reinforcement import share_gpus
 from engine.core.concurrency import run_to_end
 from engine.core.errors import Outage
