@@ -39,7 +39,7 @@ def test_the_trainer_has_the_log_probabilities_of_the_rollouts_after_every_updat
     history = rl(architecture, lora=lora, max_steps=3, kl_beta=0.01).history
     gaps, drift = series(history, "logprob_gap"), series(history, "kl")
     print(f"{architecture}: the log-probabilities differ by at most {max(gaps):.1e}")
-    assert len(gaps) >= 2 and max(gaps) < 1e-3
+    assert len(gaps) == 3 and max(gaps) < 1e-3
     assert drift[0] < 1e-8 and drift[-1] > 1e-5, "the weights should have moved"
 
 

@@ -25,7 +25,8 @@ class Lamps(Tool):
 class RedFirst:
     def score(self, case, trajectory, state):
         lit = [call.values_or_empty().get("colour") for node in trajectory.main_path() for call, _ in node.calls]
-        return float(lit[:1] == ["red"])
+        # The length of the first reply makes the rewards of every tree differ, whatever is sampled.
+        return (lit[:1] == ["red"]) + len(trajectory.nodes[1].reply.content or "") / 1000
 
 
 class Capital:

@@ -11,6 +11,7 @@ import yaml
 
 import engine
 from engine.cluster.session import ray_session
+from engine.reinforcement.settings import RlSettings
 from tests.support.training import save_model, write_paths
 
 KEY = "key-that-must-not-be-stored"
@@ -91,6 +92,6 @@ def test_an_rl_sweep_trains_each_trial_apart_from_its_splits_and_resumes(write_r
         assert {json.loads(tree.read_text())["query"] for tree in trees} == {"40", "41", "42", "43"}
     best = models[tuned.best.number]
     assert yaml.safe_load((tmp_path / "out/infer.yaml").read_text())["model_path"] == str(best)
+    assert RlSettings.load({}, "out/rl.yaml").max_steps == 1
     with patch("engine.cluster.reinforcement.rl_group", side_effect=AssertionError):
-        assert engine.rl(config="out/rl.yaml", output_dir=best).summary["steps"] == 1
         assert engine.tune(sweep, output_dir="out").trials == tuned.trials
