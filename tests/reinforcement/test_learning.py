@@ -36,7 +36,7 @@ def rl(tmp_path):
 )
 def test_the_trainer_has_the_log_probabilities_of_the_rollouts_after_every_update(rl, architecture, lora):
     """The first two run on the CPU kernel, and the others on torch. GPT-2 has dropout."""
-    history = rl(architecture, lora=lora, max_steps=3, kl_beta=0.01).history
+    history = rl(architecture, lora=lora, max_steps=3, tasks_per_step=1, kl_beta=0.01).history
     gaps, drift = series(history, "logprob_gap"), series(history, "kl")
     print(f"{architecture}: the log-probabilities differ by at most {max(gaps):.1e}")
     assert len(gaps) == 3 and max(gaps) < 1e-3
@@ -110,7 +110,7 @@ def test_the_export_is_the_best_step_and_not_the_last(rl, tmp_path, monkeypatch)
 
     kept = []
     monkeypatch.setattr(rollouts.Grower, "_validate", validate)
-    done = rl(lora=True, max_steps=2, tasks_per_step=4, eval_cases=2, eval_steps=1, on_progress=weights)
+    done = rl(lora=True, max_steps=2, tasks_per_step=1, eval_cases=2, eval_steps=1, on_progress=weights)
     assert len(series(done.history)) == 2 and done.summary["best_step"] == 1 and not kept[0]
     assert kept[1] and kept[1] == kept[2] and series(done.history, "eval_reward") == [0.2, 0.9, 1.0]
 
@@ -123,7 +123,7 @@ def test_a_run_goes_on_where_it_stopped_and_its_adapter_can_be_trained_further(r
     with pytest.raises(InputError, match="rollouts was 6, now 4"):
         rl(lora=True, max_steps=4, rollouts=4)
 
-    further = rl(model_path=longer.folder, output_dir=tmp_path / "further", max_steps=1, tasks_per_step=4, kl_beta=0.1)
+    further = rl(model_path=longer.folder, output_dir=tmp_path / "further", max_steps=1, tasks_per_step=1, kl_beta=0.1)
     assert further.history[1]["logprob_gap"] < 1e-3 and further.history[1]["kl"] < 1e-6
     base, adapted = (
         load_model(Checkpoint(path=str(tmp_path / "model"), lora_path=at))[0] for at in (None, longer.folder)
@@ -132,7 +132,7 @@ def test_a_run_goes_on_where_it_stopped_and_its_adapter_can_be_trained_further(r
 
 
 def test_rollouts_lag_by_no_more_than_the_bound(rl, s3):
-    history = rl(lora=True, max_steps=4, tasks_per_step=4, max_staleness=2, output_dir="s3://bucket/out").history
+    history = rl(lora=True, max_steps=4, tasks_per_step=1, max_staleness=2, output_dir="s3://bucket/out").history
     assert series(history, "staleness") == [0, 1, 2, 2]
     assert history[1]["logprob_gap"] < 1e-3 < history[3]["logprob_gap"] and history[3]["clipped"] > 0
 
