@@ -27,7 +27,8 @@ from engine.evaluation.judges import JudgePlan
 from engine.inference.job import Job
 from engine.inference.run_folder import RunFolder
 from engine.reinforcement.settings import RlSettings
-from engine.tuning.sweep import Proposals, Sweep, Training
+from engine.tuning.space import Proposals
+from engine.tuning.sweep import Sweep, Training
 from engine.tuning.trials import (
     DEFAULTS,
     TUNE_REPORT,

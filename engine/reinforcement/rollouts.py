@@ -17,6 +17,7 @@ from engine.core.task import Task
 from engine.core.tools import Code, Effect, derive_seed
 from engine.core.trajectory import Node, Trajectory
 from engine.evaluation.judges import JudgePlan, about_answer
+from engine.evaluation.stats import WORTH
 from engine.execution import Services
 from engine.inference.episode import Agent, Episode, Fork
 from engine.inference.plan import Plan
@@ -26,11 +27,10 @@ from engine.reinforcement.output import METHOD
 from engine.search.expand import Observer, Search
 from engine.search.rules import Counts
 from engine.toolbench.converted import convert
-from engine.toolbench.verdict_files import SOLVED, UNSOLVED
+from engine.toolbench.verdict_files import SOLVED
 
 #: What a write adds to the doubt about a step, and the most doubt that there is about prose.
 _WRITE, _PROSE = 0.5, 0.15
-_VERDICTS = {SOLVED: 1.0, UNSOLVED: 0.0}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -245,7 +245,7 @@ class Grower:
         if verdict.choice is None:
             raise Outage(f"the judge gave no verdict: {verdict.reason}")
         path.solved = verdict.choice == SOLVED
-        return _VERDICTS.get(verdict.choice, 0.5)
+        return WORTH[verdict.choice]
 
     def _cause(self, error: Exception) -> str:
         return encodable(redact(one_line(error), self._secrets))

@@ -23,7 +23,8 @@ from engine.inference.job import Job, check_job, run_job
 from engine.inference.journal import JOURNAL
 from engine.reinforcement.settings import RlSettings
 from engine.search.guides import CHECK
-from engine.tuning.sweep import HELD_BACK, Point, Split, Sweep, Training, shareable
+from engine.tuning.space import Point
+from engine.tuning.sweep import HELD_BACK, Split, Sweep, Training, shareable
 
 TRIALS, LOGS, TUNE_REPORT, TEST_REPORT = "trials", "tensorboard", "tune", "test"
 _MAX_LABEL = 100

@@ -9,7 +9,8 @@ from engine.cluster import session as resources
 from engine.cluster.tuning import _rl_gpus
 from engine.reinforcement.plan import make_plan
 from engine.reinforcement.settings import RlSettings
-from engine.tuning.sweep import Proposals, Range, load_sweep
+from engine.tuning.space import Proposals, Range
+from engine.tuning.sweep import load_sweep
 from engine.tuning.trials import SweepFolder, Trial, is_free, read_splits
 
 
