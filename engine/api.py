@@ -10,14 +10,14 @@ from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.options import Place, RaySettings
-from engine.data.generation import Generated, run_generation
-from engine.data.settings import GenerationSettings
 from engine.evaluation.bfcl import BfclResults, BfclSettings, run_bfcl
 from engine.evaluation.job import report
 from engine.evaluation.judges import plan_judge
 from engine.evaluation.results import Results
 from engine.evaluation.settings import EvaluationSettings
 from engine.execution import Executor
+from engine.generation.job import Generated, run_generation
+from engine.generation.settings import GenerationSettings
 from engine.inference.job import Queries, run_job
 from engine.inference.plan import Settings
 from engine.inference.reading import Run

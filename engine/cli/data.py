@@ -1,28 +1,19 @@
-"""`toolgrove generate` has a model write queries, and `toolgrove preprocess` makes a training file."""
+"""`toolgrove preprocess` makes a training file."""
 
 import json
-import sys
-from contextlib import redirect_stdout
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
-from engine.api import generate
 from engine.cli.flags import Arguments, add_command, flag_values
 from engine.cli.output import while_read
 from engine.core.terminal import note, printable
 from engine.data.preprocess import Item, Summary, preprocess
 from engine.data.rows import Pair, Row
-from engine.data.settings import GenerationSettings, PreprocessSettings
+from engine.data.settings import PreprocessSettings
 from engine.data.solutions import Dropped
-
-_ERRORS_SHOWN = 5
 
 
 def register(commands: Any) -> None:
-    about = "have a model write queries for sampled APIs, as training and test files"
-    names = GenerationSettings.model_fields.keys() - {"max_parallel_calls", "text_is_answer", "compat"}
-    parser = add_command(commands, "generate", about, _generate, GenerationSettings, names)
-    parser.epilog = "Here --temperature defaults to 0.8, and --max_new_tokens to 256 for each query plus 256."
     about = "turn searched trees or reference solutions into training rows or preference pairs"
     add_command(commands, "preprocess", about, _preprocess, PreprocessSettings)
 
@@ -60,23 +51,3 @@ def _show(item: Item) -> None:
         title, texts = f"row {item['id']}", [("|", item["conversations"][-1]["value"].removeprefix("\n"))]
     lines = [title, *(f"  {mark} {line}" for mark, text in texts for line in text.split("\n"))]
     print(*map(printable, lines), sep="\n")
-
-
-def _generate(arguments: Arguments) -> int:
-    with redirect_stdout(sys.stderr):
-        result = generate(config=arguments.config, **flag_values(arguments, GenerationSettings))
-    resumed = f" ({result.resumed:,} from an earlier run)" if result.resumed else ""
-    splits = ", ".join(f"{count:,} in {split}.json" for split, count in result.queries.items())
-    lines = [
-        *result.warnings,
-        f"{sum(result.queries.values()):,} queries from {result.samples:,} samples{resumed}"
-        + (splits and f": {splits}"),
-        *(f"{count:,} queries dropped: {reason}" for reason, count in result.dropped_queries.items()),
-        *(f"{count:,} samples dropped: {reason}" for reason, count in result.dropped_samples.items()),
-        *[f"{count:,} samples failed: {cause}" for cause, count in result.failed.items()][:_ERRORS_SHOWN],
-        f"Results: {result.folder}" + (" (the same command retries the rest)" if result.failed else ""),
-    ]
-    note(*lines)
-    if arguments.json:
-        print(json.dumps(asdict(result)))
-    return 0 if result.ok else 1

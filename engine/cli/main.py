@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from engine.cli import data, doctor, evaluate, format, infer, retriever, serve, tools, train
+from engine.cli import data, doctor, evaluate, format, generate, infer, retriever, serve, tools, train
 from engine.core.errors import InputError, ToolgroveError, one_line
 from engine.core.terminal import note
 from engine.core.version import __version__
 from engine.execution import collect_seldom
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-COMMANDS = (infer, format, tools, retriever, evaluate, data, train, serve, doctor)
+COMMANDS = (infer, format, tools, retriever, evaluate, generate, data, train, serve, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

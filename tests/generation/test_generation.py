@@ -9,7 +9,7 @@ from engine import infer
 from engine.api import generate
 from engine.core.errors import Outage
 from engine.core.model import Completion, Message
-from engine.data.drafting import EXAMPLE_QUERIES, near_duplicates, word_pairs
+from engine.generation.drafting import EXAMPLE_QUERIES, near_duplicates, word_pairs
 from engine.toolbench.schemas import read_samples
 from engine.toolbench.subsets import SUBSETS
 from tests.support import authors

@@ -18,7 +18,7 @@ from engine.core.errors import ContextOverflow, ToolgroveError
 from engine.core.literals import dump, encodable, literal_end, read_literal
 from engine.core.model import Call, Completion, Message, Request, assistant
 from engine.core.tools import ToolSpec, derive_seed, exactly
-from engine.data.sampling import Api, Sample
+from engine.generation.sampling import Api, Sample
 from engine.models.settings import ModelSettings
 from engine.toolbench.queries import ApiEntry, Parameter, function_name, identifier, standardize
 

@@ -9,13 +9,13 @@ from engine.core.errors import InputError, ToolgroveError
 from engine.core.job_folder import JobFolder
 from engine.core.literals import Json
 from engine.core.model import Completion
-from engine.data import drafting
-from engine.data.drafting import EXAMPLE_QUERIES, MAX_IN_REPLY, Reply, read_completion, read_drafts, request_for
 from engine.data.rows import digest
-from engine.data.sampling import TRAIN, Division, Sample, divide, draw_samples, read_catalog, read_collections
-from engine.data.settings import GenerationSettings
 from engine.execution import Executor, complete_all
 from engine.formats.pack import load_pack
+from engine.generation import drafting
+from engine.generation.drafting import EXAMPLE_QUERIES, MAX_IN_REPLY, Reply, read_completion, read_drafts, request_for
+from engine.generation.sampling import TRAIN, Division, Sample, divide, draw_samples, read_catalog, read_collections
+from engine.generation.settings import GenerationSettings
 from engine.models.plan import plan_model
 from engine.toolbench.subsets import SUBSETS
 

@@ -13,7 +13,7 @@ from typing import Any
 from engine.core.errors import InputError
 from engine.core.files import read_object, read_records
 from engine.core.tools import derive_seed
-from engine.data.settings import GenerationSettings
+from engine.generation.settings import GenerationSettings
 from engine.toolbench.queries import ApiEntry, ToolDirectory, parse_queries, standardize
 from engine.toolbench.schemas import address_of
 from engine.toolbench.subsets import SUBSETS

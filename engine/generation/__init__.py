@@ -1,0 +1,1 @@
+"""Have a model write queries for tools, and sift them."""

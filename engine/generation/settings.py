@@ -1,0 +1,30 @@
+"""The settings of `generate`. Its flags, YAML keys and keywords are these fields."""
+
+from typing import Annotated, Literal
+
+from engine.core.options import ONE_OR_MANY, LocalPath, PathText, Texts, described
+from engine.execution import ExecutionSettings
+from engine.models.settings import ModelSettings
+
+Group = Literal["G1", "G2", "G3"]
+
+
+class GenerationSettings(ExecutionSettings, ModelSettings):
+    tool_root_dir: LocalPath | None = described("a ToolBench tool directory to draw APIs from")
+
+    output_dir: PathText | None = described("the folder for the query files: a path or a URI")
+    api_files: Texts = described(
+        "query files whose inline API docs to draw from, beside or instead of --tool_root_dir", []
+    )
+    groups: Annotated[list[Group], ONE_OR_MANY] = described(
+        "G1 draws APIs from one tool, G2 from one category, G3 from a collection", ["G1", "G2", "G3"], min_length=1
+    )
+    collections: PathText | None = described("a JSON object of names and lists of tools (default: G3 mixes categories)")
+    num_samples: int = described("sets of APIs to draw for each group", 100, ge=1, le=1_000_000)
+    queries_per_sample: int = described("queries to ask for about each set", 5, ge=1, le=20)
+    max_apis: int = described("APIs in one set", 8, ge=2, le=64)
+    hold_out: float = described("the share of categories, of tools and of instructions to test on", 0.1, ge=0, le=0.3)
+    max_similarity: float = described(
+        "drop a query with this share of word pairs in common with another", 0.7, ge=0.3, le=1
+    )
+    overwrite: bool = described("ask the model again for the replies that are stored", False)
