@@ -4,6 +4,7 @@ Only attention is replaced, through transformers' attention interface. Each laye
 to the pool once, and attends once.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from engine.models.local.attention import (
 )
 from engine.models.local.graphs import BUCKETS, Graphs
 from engine.models.local.layout import PAGE_TOKENS, Layout, Shape, lay_out, pages_for, upload
+from engine.models.local.memory import huge_zeros
 from engine.models.local.runner import Feed, State
 
 ATTENTION = "toolgrove_packed"
@@ -97,9 +99,8 @@ class PackedRunner:
     def allocate(self, pages: int) -> None:
         """One more page takes what padding writes. A CPU commits a page's memory only when it is first used."""
         self._graphs, self._pool, self._spare = None, [], pages
-        new = torch.zeros if self._device.type == "cuda" else torch.empty
         slots = (pages + 1) * PAGE_TOKENS
-        self._pool = [new(slots, *heads.slot, dtype=heads.dtype, device=self._device) for heads in self._layers]
+        self._pool = [self._zeros((slots, *heads.slot), heads.dtype) for heads in self._layers]
         if not self.buckets:
             return
         # The heads of a group share a tile only if every sequence has one query, so each token then goes alone.
@@ -111,6 +112,11 @@ class PackedRunner:
         except RuntimeError as error:
             self.buckets = ()
             self.limits.append(f"decoding has no CUDA graphs, as its step cannot be captured ({first_sentence(error)})")
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._device.type != "cpu":
+            return torch.zeros(shape, dtype=dtype, device=self._device)
+        return torch.from_numpy(huge_zeros(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     @torch.inference_mode()
     def inherit(self, state: State, source: State, length: int) -> None:

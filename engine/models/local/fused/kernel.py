@@ -1,12 +1,8 @@
-"""Build `decoder.c` for this machine's processor, and lay out its structs and its memory.
-
-A step reads hundreds of megabytes once each, so small pages would miss the TLB.
-"""
+"""Build `decoder.c` for this machine's processor, and lay out its structs and its memory."""
 
 import ctypes
 import functools
 import hashlib
-import mmap
 import os
 import shlex
 import subprocess
@@ -18,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from engine.models.checkpoint import cache_folder
+from engine.models.local.memory import huge_zeros
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ("-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-fwrapv", "-fopenmp", "-fPIC")
@@ -104,18 +101,6 @@ def _built(kept: Path) -> ctypes.CDLL:
 def _compile(*arguments: str) -> bytes:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *arguments]
     return subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS).stdout
-
-
-def huge_zeros(size: int) -> np.ndarray:
-    """So many bytes, which take no memory until they are used."""
-    try:
-        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(f"there is no room for {size} bytes") from error
-    # Only Linux takes the advice, and only if it was built to.
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8, size)
 
 
 class Arena:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from engine.models.local.fused import kernel
-from engine.models.local.fused.kernel import Arena, huge_zeros
+from engine.models.local.fused.kernel import Arena
+from engine.models.local.memory import huge_zeros
 from engine.models.local.runner import Feed, State
 from engine.models.local.widened import ROWS, is_widened
 
