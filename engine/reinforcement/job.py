@@ -11,8 +11,9 @@ from engine.inference.job import Queries
 from engine.inference.sources import start_recording
 from engine.models.local.loading import choose_device
 from engine.reinforcement.loop import rl_worker
+from engine.reinforcement.output import START
 from engine.reinforcement.plan import SHARED_GPU, RlPlan, make_plan
-from engine.reinforcement.reports import Reinforced, line
+from engine.reinforcement.reports import Reinforced, best_point, line
 from engine.reinforcement.settings import RlSettings
 from engine.training.job import only_worker
 from engine.training.loop import Emit
@@ -65,7 +66,10 @@ def run_rl(
             with reporting(plan, watched, line) as emit:
                 emit(plan.describe())
                 history = trainer.fit(emit)
-        output.delete_folder(WEIGHTS)
+        if best_point(history)["step"] == 0:
+            output.export_start()
+        for name in (START, WEIGHTS):
+            output.delete_folder(name)
         result = {"history": history, "seconds": round(time.monotonic() - started, 1)}
         output.update(result=result)
     return Reinforced(folder=output.name, **result)

@@ -25,6 +25,7 @@ from engine.core.trajectory import Trajectory
 from engine.execution import Worker
 from engine.reinforcement.advantages import Row
 from engine.reinforcement.loss import Update
+from engine.reinforcement.output import START
 from engine.reinforcement.plan import RlPlan
 from engine.reinforcement.reports import best_point
 from engine.reinforcement.rollouts import Group, Order
@@ -194,10 +195,16 @@ class _Loop:
         self._announce()
 
     def _announce(self) -> None:
-        """Export the latest step if it is the best. That comes after its checkpoint, so that the log always agrees."""
-        point = self._history[-1]
+        """Export the latest step if it is the best. That comes after its checkpoint, so that the log always agrees.
+
+        The starting weights are set aside, so that an earlier run's model stays until this run has a result.
+        """
+        point, output = self._history[-1], self._plan.output
         due = "eval_reward" in point or self._is_watched(int(point["step"]))
-        if due and point["step"] and best_point(self._history) is point:
+        if not point["step"]:
+            if "eval_reward" in point:
+                self._learner.write(partial(output.writing, START), described=True)
+        elif due and best_point(self._history) is point:
             self._learner.export()
         self._emit(point)
 

@@ -1,5 +1,6 @@
 """The output folder of `rl`: that of a training, with the versions that the model serves, and sample trees."""
 
+import shutil
 from collections.abc import Collection, Iterable
 
 from engine.core.folder import below
@@ -10,12 +11,12 @@ from engine.inference.run_folder import QUERIES, RECORDS, TRAJECTORIES, Record, 
 from engine.search.rules import Counts
 from engine.training.output import CHECKPOINTS, LOGS, TrainingFolder
 
-SAMPLES, METHOD = "samples", "rollouts"
+SAMPLES, START, METHOD = "samples", "start", "rollouts"
 
 
 class RlFolder(TrainingFolder):
     MANIFEST, MARKER = "rl.json", "toolgrove_rl"
-    WORKING = (CHECKPOINTS, LOGS, SAMPLES, WEIGHTS)
+    WORKING = (CHECKPOINTS, LOGS, SAMPLES, START, WEIGHTS)
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -25,6 +26,12 @@ class RlFolder(TrainingFolder):
     def keep_weights(self, names: Collection[str]) -> None:
         for name in self._names(WEIGHTS).difference(names):
             self.delete_folder(f"{WEIGHTS}/{name}")
+
+    def export_start(self) -> None:
+        """Make the starting weights the model. They are gone from `START` only if an earlier sitting has done so."""
+        if self._names(START):
+            with self.reading(START) as start, self.exporting() as staged:
+                shutil.copytree(start, staged, dirs_exist_ok=True)
 
     def save_samples(self, step: int, trees: Iterable[Trajectory]) -> None:
         """As a run of `infer`, which the viewer opens."""

@@ -44,11 +44,11 @@ class Reinforced:
 
 
 def best_point(history: Sequence[LogPoint]) -> LogPoint:
-    """The step with the highest held-out reward, and of equals the latest. Without validation it is the last.
+    """The step, 0 included, with the highest held-out reward; of equals the latest. Without validation it is the last.
 
     Here alone a task that was left out counts as failed, so that the few which an outage leaves cannot win.
     """
-    return max(history[1:], key=lambda point: (point.get("eval_floor", -float("inf")), point["step"]))
+    return max(history, key=lambda point: (point.get("eval_floor", -float("inf")), point["step"]))
 
 
 def line(point: LogPoint) -> list[str]:

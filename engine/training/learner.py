@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import deepspeed  # type: ignore[import-untyped]
@@ -102,12 +101,10 @@ class Learner:
 
     def export(self) -> None:
         """A plain model or adapter, with all that `infer` needs."""
-        self.write(self._plan.output.exporting, partial(_describe, self._plan))
+        self.write(self._plan.output.exporting, described=True)
 
-    def write(
-        self, opened: Callable[[], AbstractContextManager[str]], add: Callable[[str], None] | None = None
-    ) -> None:
-        """Save the weights in a folder, and `add` to it. They are gathered one by one, in the first worker's memory."""
+    def write(self, opened: Callable[[], AbstractContextManager[str]], *, described: bool = False) -> None:
+        """Save the weights, and if `described` the card. They are gathered one by one, in the first worker."""
         plan, model, first = self._plan, self.model, dist.get_rank() == 0
         weights = {}
         for name, parameter in model.named_parameters():
@@ -121,14 +118,10 @@ class Learner:
             with opened() as staged:
                 options = {"save_embedding_layers": False} if plan.settings.lora else {}
                 model.save_pretrained(staged, state_dict=weights, **options)
-                if add:
-                    add(staged)
+                if described:
+                    Tokenizer(plan.checkpoint.path).hf.save_pretrained(staged)
+                    write_card(staged, plan.card, plan.pack)
         dist.barrier()
-
-
-def _describe(plan: LearnerPlan, folder: str) -> None:
-    Tokenizer(plan.checkpoint.path).hf.save_pretrained(folder)
-    write_card(folder, plan.card, plan.pack)
 
 
 def _load(plan: LearnerPlan, config: Any, zero: dict[str, Any], dropout: bool) -> Any:

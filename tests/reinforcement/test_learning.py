@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import engine
 from engine.core.errors import InputError, Outage, ToolgroveError
@@ -113,6 +114,20 @@ def test_the_export_is_the_best_step_and_not_the_last(rl, tmp_path, monkeypatch)
     done = rl(lora=True, max_steps=2, tasks_per_step=1, eval_cases=2, eval_steps=1, on_progress=weights)
     assert len(series(done.history)) == 2 and done.summary["best_step"] == 1 and not kept[0]
     assert kept[1] and kept[1] == kept[2] and series(done.history, "eval_reward") == [0.2, 0.9, 1.0]
+
+
+def test_the_starting_weights_are_kept_if_every_step_is_worse(rl, tmp_path, monkeypatch):
+    scores, model = iter([0.9, 0.1]), tmp_path / "out/adapter_model.safetensors"
+
+    async def validate(self, order):
+        assert not model.exists()
+        return rollouts.Group(value=next(scores))
+
+    monkeypatch.setattr(rollouts.Grower, "_validate", validate)
+    summary = rl(lora=True, max_steps=1, tasks_per_step=1, eval_cases=1).summary
+    assert (summary["updates"], summary["best_step"], summary["eval_reward"]) == (1, 0, 0.9)
+    assert {bool(tensor.any()) for name, tensor in load_file(model).items() if "lora_B" in name} == {False}
+    assert model.with_name("toolgrove.json").exists() and not model.with_name("start").exists()
 
 
 def test_a_run_goes_on_where_it_stopped_and_its_adapter_can_be_trained_further(rl, tmp_path):
