@@ -24,13 +24,14 @@ MAX_TOOLS = 20_000
 class Listing:
     """Plain data, made on the driver. A worker calls `build(max_bytes=…)`, the size limit of one reply.
 
-    `places` tells where each server is, without its keys.
+    `places` tells where each server is, without its keys. `uncallable` says, by address, why a tool can only be listed.
     """
 
     bindings: tuple[Binding, ...]
     build: Callable[..., Source] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
     places: dict[str, str] = field(default_factory=dict, repr=False)
+    uncallable: dict[tuple[str, ...], str] = field(default_factory=dict, repr=False)
 
 
 class Names:

@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 from engine.core.errors import InputError
 from engine.formats import grammar
 from engine.tools.openapi.listing import list_openapi
-from engine.tools.openapi.operations import Route, Slot
-from engine.tools.openapi.source import build_request
+from engine.tools.openapi.request import build_request
+from engine.tools.openapi.routes import Route, Slot
 from tests.support.harbour import serving, web_service
 from tests.support.listed import specs, write_json
 
@@ -113,10 +113,11 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("a: [\nb: }", "line 2: not valid YAML"),
         ("a: " + "[" * 300, "nested more than 200"),
         (BOMB, "aliases expand"),
-        ({"swagger": "2.0"}, "Swagger 2"),
+        ({"swagger": "1.2"}, "not an OpenAPI spec"),
+        ("paths: {}\npaths: {}", "line 2: .* the key 'paths' is given twice"),
+        ('{"paths": 1, "paths": 2}', "the key 'paths' is given twice"),
         ({"openapi": "3.1.0"}, "it has 0 operations"),
         ({"openapi": "3.1.0", "paths": [1]}, "not valid OpenAPI"),
-        ({"openapi": "3.1.0", "paths": {"/x": {"get": {}}}}, "does not say where the service runs"),
         (spec_with(ref("Gone")), "POST /x: .*Gone: there is nothing at that place"),
         (spec_with(ref("A"), {"A": ref("B"), "B": ref("A")}), "leads back to itself"),
         (spec_with({"$ref": "../outside.json"}), "only files under the spec's own folder"),

@@ -1,83 +1,92 @@
-"""Read a spec, as JSON or YAML, from a file or a URL. Nothing is fetched but that URL."""
+"""Read a spec, as JSON or YAML, from a file or a URL, and the files that it refers to in its folder or origin."""
 
 import json
 import math
-import re
 import time
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urljoin
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import httpx
 import yaml
 
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_text
-from engine.tools.foreign_schemas import References
-from engine.tools.servers import is_url, origin
+from engine.tools.openapi.yaml_text import load_yaml
+from engine.tools.references import MAX_NESTING, References
+from engine.tools.servers import check_url, is_url, origin
 
+#: Of all the files of one spec together.
 MAX_SPEC_BYTES = 64 << 20
-MAX_NESTING = 200
+MAX_FILES = 20_000
 FETCH_SECONDS = 60
 _REDIRECTS = 5
-#: Stands for the spec's folder, so that a reference reads the same wherever the spec lies.
-_ROOT = "file:///.root/"
+_OUTSIDE = "only files under the spec's own folder are read; bundle the spec into one file"
+_ssl_context = cache(httpx.create_ssl_context)
 
 
-class _Loader(yaml.CSafeLoader):
-    """OpenAPI is written in YAML 1.2, where `no`, `on`, `12:30` and `2024-01-31` are text."""
+class Document:
+    """`url` is where a fetched spec was found, after any redirect. `headers` go only to that origin."""
 
+    def __init__(self, location: str, headers: dict[str, str]) -> None:
+        self._location, self._headers = location, headers
+        self._files = self._size = 0
+        self.url, text = _fetch(location, headers) if is_url(location) else ("", read_text(location, MAX_SPEC_BYTES))
+        self.content = self._parsed(text, shown(location))
+        if not isinstance(self.content, dict):
+            raise InputError(f"{shown(location)}: expected an OpenAPI spec, as a JSON or YAML object")
 
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern, _starts in (
-    ("null", r"~|null|Null|NULL|", ["~", "n", "N", ""]),
-    ("bool", r"true|True|TRUE|false|False|FALSE", "tTfF"),
-    ("int", r"[-+]?(0|[1-9][0-9]*)", "-+0123456789"),
-    ("float", r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)", "-+.0123456789"),
-    ("merge", r"<<", "<"),
-):
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), list(_starts))
+    def references(self) -> References:
+        if self.url:
+            return References(self.content, _without_keys(self.url).partition("?")[0], self._fetched)
+        file = Path(self._location)
+        return References(self.content, (file.parent.resolve() / file.name).as_uri(), self._on_disk)
+
+    def _fetched(self, uri: str) -> Any:
+        if not is_url(uri) or origin(check_url(uri)) != origin(self.url):
+            raise ValueError("only files at the spec's own origin are fetched; bundle the spec into one file")
+        asked = str(httpx.URL(uri).copy_with(userinfo=httpx.URL(self.url).userinfo))
+        found, text = _fetch(asked, self._headers)
+        content = self._parsed(text, shown(uri))
+        # The references of a file that has moved are relative to its new place.
+        return content if found == asked else {"$ref": _without_keys(found)}
+
+    def _on_disk(self, uri: str) -> Any:
+        if not uri.startswith("file:///") or "://" in self._location:
+            raise ValueError(_OUTSIDE)
+        path = Path(url2pathname(urlsplit(uri).path)).resolve()
+        if not path.is_relative_to(Path(self._location).parent.resolve()):
+            raise ValueError(_OUTSIDE)
+        return self._parsed(read_text(path, MAX_SPEC_BYTES), str(path))
+
+    def _parsed(self, text: str, name: str) -> Any:
+        self._files, self._size = self._files + 1, self._size + len(text)
+        if self._files > MAX_FILES or self._size > MAX_SPEC_BYTES:
+            raise InputError(f"{name}: the spec is over the limit of {MAX_SPEC_BYTES >> 20} MiB or {MAX_FILES:,} files")
+        return _parse(text, name)
 
 
 def shown(location: str) -> str:
     return origin(location) + httpx.URL(location).path if is_url(location) else location
 
 
-def read_document(location: str, headers: dict[str, str]) -> dict[str, Any]:
-    text = _fetch(location, headers) if is_url(location) else read_text(location, MAX_SPEC_BYTES)
-    return _parse(text, shown(location), _uri(location))
+def _without_keys(url: str) -> str:
+    return str(httpx.URL(url).copy_with(userinfo=b"", fragment=None))
 
 
-def references_in(document: dict[str, Any], location: str) -> References:
-    """A spec on disk may refer to files in its own folder and below it."""
-
-    @cache
-    def retrieve(uri: str) -> dict[str, Any]:
-        if not is_url(location) and uri.startswith(_ROOT):
-            folder = Path(location).parent.resolve()
-            path = (folder / unquote(uri.removeprefix(_ROOT))).resolve()
-            if path.is_relative_to(folder):
-                return _parse(read_text(path, MAX_SPEC_BYTES), str(path), uri)
-        raise ValueError("only files under the spec's own folder are read; bundle the spec into one file")
-
-    return References(document, _uri(location), retrieve)
-
-
-def _uri(location: str) -> str:
-    return _ROOT + quote(Path(shown(location)).name or "spec")
-
-
-def _fetch(url: str, headers: dict[str, str]) -> str:
+def _fetch(url: str, headers: dict[str, str]) -> tuple[str, str]:
+    """The URL that answered, with the first one's password, and its text."""
     deadline = time.monotonic() + FETCH_SECONDS
     try:
-        with httpx.Client(timeout=FETCH_SECONDS, headers=headers) as client:
+        with httpx.Client(timeout=FETCH_SECONDS, headers=headers, verify=_ssl_context()) as client:
             target = httpx.URL(url)
             for _ in range(_REDIRECTS + 1):
                 with client.stream("GET", target) as reply:
                     if reply.next_request is None:
-                        return _text_of(reply, deadline)
-                    target = reply.next_request.url
+                        return str(target), _text_of(reply, deadline)
+                    target = reply.next_request.url.copy_with(userinfo=target.userinfo)
                 if origin(target) != origin(url):
                     raise InputError(f"it redirects to {origin(target)}; give the final URL instead")
         raise InputError("it redirects too many times")
@@ -96,12 +105,10 @@ def _text_of(reply: httpx.Response, deadline: float) -> str:
     return content.decode("utf-8-sig", errors="replace")
 
 
-def _parse(text: str, name: str, uri: str) -> dict[str, Any]:
+def _parse(text: str, name: str) -> Any:
     try:
-        value = json.loads(text) if text.lstrip().startswith(("{", "[")) else _load_yaml(text)
-        if not isinstance(value, dict):
-            raise ValueError("expected an OpenAPI spec, as a JSON or YAML object")
-        return _plain(value, uri, limit=100_000 + len(text))
+        value = json.loads(text, object_pairs_hook=_unique) if text.lstrip().startswith(("{", "[")) else load_yaml(text)
+        return _plain(value, limit=100_000 + len(text))
     except json.JSONDecodeError as error:
         raise InputError(f"{name}: line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
@@ -113,19 +120,15 @@ def _parse(text: str, name: str, uri: str) -> dict[str, Any]:
         raise InputError(f"{name}: {error}") from None
 
 
-def _load_yaml(text: str) -> Any:
-    """Nesting is measured first, since the C loader may have no limit on its recursion."""
-    depth = 0
-    for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_NESTING:
-            raise RecursionError
-    return yaml.load(text, _Loader)
+def _unique(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(entries)
+    if len(result) < len(entries) and (twice := [key for key, value in entries if value != result[key]]):
+        raise ValueError(f"the key {twice[0][:100]!r} is given twice in one object")
+    return result
 
 
-def _plain(document: dict[str, Any], uri: str, limit: int) -> dict[str, Any]:
-    """Plain JSON data of at most `limit` values, aliases expanded, in which every `$ref` is absolute."""
-    absolute = cache(lambda reference: urljoin(uri, reference))
+def _plain(document: Any, limit: int) -> Any:
+    """Plain JSON data of at most `limit` values, with its aliases expanded."""
 
     def copy(value: Any, depth: int) -> Any:
         nonlocal limit
@@ -134,8 +137,7 @@ def _plain(document: dict[str, Any], uri: str, limit: int) -> dict[str, Any]:
         if depth > MAX_NESTING:
             raise RecursionError
         if isinstance(value, dict):
-            result = {str(key): copy(item, depth + 1) for key, item in value.items()}
-            return result | {"$ref": absolute(result["$ref"])} if isinstance(result.get("$ref"), str) else result
+            return {key: copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
             return [copy(item, depth + 1) for item in value]
         plain = value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
