@@ -4,6 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from engine.core.errors import InputError, validated
+from engine.core.files import read_object
 from engine.training.settings import LearnerSettings
 
 AUTO = "auto"
@@ -24,6 +25,26 @@ _FSDP_STAGES = {"full_shard": 3, "shard_grad_op": 2}
 _FSDP_OTHERS = {"auto_wrap", "offload"}
 # DeepSpeed allocates its buckets whole, and its default of 500 million elements is more than a small model has.
 _BUCKET = 50_000_000
+_ZERO = "zero_optimization"
+_OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
+# In these sections DeepSpeed itself takes `auto` for its default.
+_WITH_DEFAULTS = (_ZERO, "bf16", "fp16")
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """The user's JSON, with the older spellings that DeepSpeed accepts replaced by today's. Raises `InputError`."""
+    own = read_object(path)
+    if (old := own.pop("bfloat16", None)) is not None and own.setdefault("bf16", old) != old:
+        raise InputError(f"{path}: bf16 and bfloat16 are one setting, and they differ; leave one out")
+    if isinstance(zero := own.get(_ZERO), bool):
+        bucket = {"allgather_bucket_size": own.pop("allgather_size")} if "allgather_size" in own else {}
+        own[_ZERO] = {"stage": int(zero)} | bucket
+    elif isinstance(zero, dict):
+        pinned = {"pin_memory": True} if zero.pop("cpu_offload_use_pin_memory", None) is True else {}
+        for old, new in _OLD_OFFLOADS.items():
+            if isinstance(zero.get(old), bool) and zero.pop(old):
+                zero.setdefault(new, {"device": "cpu"} | pinned)
+    return own
 
 
 def reconcile(settings: Settings, own: dict[str, Any]) -> Settings:
@@ -34,6 +55,7 @@ def reconcile(settings: Settings, own: dict[str, Any]) -> Settings:
             decided[name] = (value, f"{settings.deepspeed}: {place}")
     values = settings.given()
     for name, (value, source) in decided.items():
+        value = getattr(validated(type(settings), {name: value}, source), name)
         if values.setdefault(name, value) != value:
             raise InputError(f"{source} means --{name} {value}, which is given as {values[name]}; leave one out")
     settings = validated(type(settings), values, settings.deepspeed)
@@ -78,16 +100,19 @@ def deepspeed_config(
         "scheduler.params.warmup_num_steps": warmup_steps(settings, steps),
         "scheduler.params.total_num_steps": steps,
         "zero_optimization.reduce_bucket_size": hidden_size**2,
-        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
-        "zero_optimization.stage3_param_persistence_threshold": 10 * hidden_size,
     }
+    for name, size in (
+        ("prefetch_bucket_size", 0.9 * hidden_size**2),
+        ("param_persistence_threshold", 10 * hidden_size),
+    ):
+        known |= dict.fromkeys((f"{_ZERO}.{name}", f"{_ZERO}.stage3_{name}"), int(size))
 
     def filled(value: Any, place: str) -> Any:
         if isinstance(value, dict):
             return {key: filled(item, f"{place}.{key}".lstrip(".")) for key, item in value.items()}
-        if value == AUTO and place not in known:
+        if value == AUTO and place not in known and place.partition(".")[0] not in _WITH_DEFAULTS:
             raise InputError(f'{settings.deepspeed}: {place} cannot be "auto"; give it a value')
-        return known[place] if value == AUTO else value
+        return known.get(place, value) if value == AUTO or place in _SETTINGS else value
 
     return _laid_over(_defaults(settings), filled(own, ""))
 
