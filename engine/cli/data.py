@@ -6,15 +6,18 @@ from typing import Any
 
 from engine.cli.flags import Arguments, add_command, flag_values
 from engine.cli.output import while_read
+from engine.core.literals import dump
 from engine.core.terminal import note, printable
-from engine.data.preprocess import Item, Summary, preprocess
+from engine.data.examples import Item
+from engine.data.preprocess import preprocess
 from engine.data.rows import Pair, Row
 from engine.data.settings import PreprocessSettings
-from engine.data.solutions import Dropped
+from engine.data.solutions import Dropped, Remark
+from engine.data.summary import Summary
 
 
 def register(commands: Any) -> None:
-    about = "turn searched trees or reference solutions into training rows or preference pairs"
+    about = "turn runs, reference solutions or a data set into a training file, for train or another trainer"
     add_command(commands, "preprocess", about, _preprocess, PreprocessSettings)
 
 
@@ -29,9 +32,7 @@ def _preprocess(arguments: Arguments) -> int:
 
 
 def _report(summary: Summary, settings: PreprocessSettings, *, as_json: bool) -> None:
-    lines = [f"{summary.written:,} {summary.kind} in the {summary.format} format, from {summary.trees:,} trees"]
-    for unit, counts in (("trees", summary.dropped_trees), (summary.kind, summary.dropped)):
-        lines += [f"{n:,} {unit} dropped: {why} (first: {summary.first[why]})" for why, n in counts.most_common()]
+    lines = summary.lines()
     if settings.compat and not settings.prompt_pack:
         lines.append("Two sentences of the system text are ours; `toolgrove format import` gives ToolBench's.")
     lines.append("A dry run: nothing is written" if settings.dry_run else f"Written: {settings.output_file}")
@@ -43,11 +44,20 @@ def _report(summary: Summary, settings: PreprocessSettings, *, as_json: bool) ->
 def _show(item: Item) -> None:
     if isinstance(item, Dropped):
         title, texts = ": ".join(filter(None, (f"dropped {item.place}", item.reason, item.detail))), []
+    elif isinstance(item, Remark):
+        title, texts = f"note on {item.place}: {item.text}", []
     elif isinstance(item, Row):
         title, texts = f"row {item.id}", [("|", item.reply)]
     elif isinstance(item, Pair):
         title, texts = f"pair {item.id}", [("+", item.chosen), ("-", item.rejected)]
-    else:
+    elif "conversations" in item:
         title, texts = f"row {item['id']}", [("|", item["conversations"][-1]["value"].removeprefix("\n"))]
+    else:
+        marks = {"messages": "|", "completion": "|", "chosen": "+", "rejected": "-"}
+        turns = [(mark, turn) for name, mark in marks.items() for turn in item.get(name, ())]
+        title, texts = (
+            "record",
+            [(mark, dump(t)) for mark, t in turns if t["role"] == "assistant" and "weight" not in t],
+        )
     lines = [title, *(f"  {mark} {line}" for mark, text in texts for line in text.split("\n"))]
     print(*map(printable, lines), sep="\n")

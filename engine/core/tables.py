@@ -1,19 +1,25 @@
-"""Read and write tables as separated text, and write them as Parquet."""
+"""Read and write tables as separated text and as Parquet."""
 
 import codecs
 import csv
+import datetime
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from engine.core.errors import InputError
-from engine.core.files import read_text
+from engine.core.errors import InputError, one_line
+from engine.core.files import read_text, stream_records
+from engine.core.literals import dump, encodable
 
 MAX_CELL = 64 << 20
 _FORMULA = ("=", "+", "-", "@")
 _SEPARATORS = (",", "\t", ";")
 _TITLE_LINES = 20
+_PARQUET, _ROWS_AT_ONCE = b"PAR1", 256
 _WHOLE = re.compile(r"\A(\d+)\.0+\Z")
 
 
@@ -43,6 +49,58 @@ def write_parquet(columns: Mapping[str, str], rows: Sequence[Mapping[str, object
     sink = pa.BufferOutputStream()
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows, schema), sink)
     return sink.getvalue().to_pybytes()
+
+
+def write_lists(stream: BinaryIO, columns: Sequence[str], rows: Iterator[Mapping[str, Sequence[Any]]]) -> None:
+    """Write Parquet whose cells are lists of JSON values. As structs, each would get the keys of all the others."""
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    texts, schema = (pa.schema(dict.fromkeys(columns, pa.list_(kind))) for kind in (pa.string(), pa.json_()))
+    with pyarrow.parquet.ParquetWriter(stream, schema) as writer:
+        while batch := list(islice(rows, _ROWS_AT_ONCE)):
+            cells = [{name: [encodable(dump(item)) for item in row[name]] for name in columns} for row in batch]
+            writer.write_table(pa.Table.from_pylist(cells, texts).cast(schema))
+
+
+def stream_rows(path: str) -> Iterator[Any]:
+    """The records of a JSON, JSON Lines or Parquet file as JSON data, with few of them in memory at a time."""
+    try:
+        with open(path, "rb") as stream:
+            parquet = stream.read(len(_PARQUET)) == _PARQUET
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    return _parquet_rows(path) if parquet else stream_records(path)
+
+
+def _parquet_rows(path: str) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    def plain(value: Any, kind: Any) -> Any:
+        """A struct has a null for each key that only other rows have, so its nulls are left out."""
+        if value is None:
+            return None
+        if isinstance(kind, pa.JsonType):
+            return json.loads(value)
+        if isinstance(kind, pa.StructType):
+            return {f.name: plain(item, f.type) for f in kind if (item := value[f.name]) is not None}
+        if isinstance(kind, pa.MapType):
+            return {str(key): plain(item, kind.item_type) for key, item in value}
+        if isinstance(value, list):
+            return [plain(item, kind.value_type) for item in value]
+        # Arrow's JSON reader makes a timestamp of any text that looks like a date.
+        if isinstance(value, datetime.datetime):
+            return value.isoformat().removesuffix("T00:00:00")
+        return value if isinstance(value, str | int | float) else str(value)
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for batch in file.iter_batches(_ROWS_AT_ONCE):
+                row = pa.struct(batch.schema)
+                yield from (plain(record, row) for record in batch.to_pylist())
+    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
+        raise InputError(f"{path}: not valid Parquet: {one_line(error)}") from None
 
 
 def read_sheet(path: str | Path, *keys: str) -> Iterator[tuple[str, dict[str, str]]]:

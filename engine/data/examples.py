@@ -1,34 +1,37 @@
 """Write a solution's steps as rows or pairs, with the format and the prompter that inference uses."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from engine.core.calls import flaw
+from engine.core.errors import InputError, one_line
 from engine.core.literals import dump, encodable
 from engine.core.model import Call, Message, Request, assistant
 from engine.core.tools import Code, ToolSpec, unwrapped
 from engine.core.trajectory import INVENTED_NAME, Trajectory, TreeRow
-from engine.data.rows import Pair, Row, digest
-from engine.data.solutions import Dropped, Solution, Turn
-from engine.formats.base import Format, left_open, read_reply, split_reasoning
+from engine.data.rows import Header, Pair, Row, digest
+from engine.data.solutions import Dropped, Remark, Solution, Turn
+from engine.formats.base import left_open, read_reply, split_reasoning
+from engine.formats.native import TOOL
 from engine.formats.pack import Pack
+from engine.models.plan import ModelPlan
 from engine.models.text import Prompter
 from engine.toolbench.conversations import conversation
 
+Item = Row | Pair | dict[str, Any] | Dropped | Remark
+_NO_ROOM = "the format cannot hold the reply's calls"
 
-def _numbered(solution: Solution) -> Iterator[tuple[str, Turn]]:
-    name = "/".join(solution.place.split("/")[-2:])
+
+def numbered(solution: Solution) -> Iterator[tuple[str, Turn]]:
+    name = "/".join(solution.place.split("/")[-2:]) if solution.query_id else solution.place
     return ((encodable(f"{name}#{number}"), turn) for number, turn in enumerate(solution.turns, 1))
 
 
-def _offered(solution: Solution, turn: Turn) -> tuple[ToolSpec, ...]:
+def offered(solution: Solution, turn: Turn) -> tuple[ToolSpec, ...]:
     return tuple(tool for tool in solution.tools if tool.name not in turn.withheld)
-
-
-def _tree(solution: Solution) -> str:
-    return digest(solution.query, dump([tool.name for tool in solution.tools]))
 
 
 class Branches:
@@ -82,66 +85,36 @@ def same_call(one: Call, other: Call) -> bool:
         return (one.name, one.arguments) == (other.name, other.arguments)
 
 
-class Examples:
-    """`tree` depends on the query and its tools alone, so that its repeats stay on one side of a split."""
+class Steps(ABC):
+    """Chooses the steps that are fit to learn from. A subclass writes them."""
 
-    def __init__(self, format: Format, pack: Pack, special_tokens: Sequence[str] = ()) -> None:
-        self._format = format
-        self._prompter = Prompter(format, special_tokens)
-        self._pack = pack
-        self._opened = left_open(format.render(Request((Message("user", "Hello."),))))
-        self._shown = pack.exchanges()
-        self._control = (*special_tokens, *format.stop)
+    def __init__(self, pack: Pack) -> None:
+        self._pack, self._shown = pack, pack.exchanges()
 
-    def rows(self, solution: Solution, *, hints: bool) -> Iterator[Row | Dropped]:
-        for place, turn in _numbered(solution):
+    def rows(self, solution: Solution, *, hints: bool) -> Iterator[Item]:
+        yield from solution.left_out
+        for place, turn in numbered(solution):
             messages = (*turn.history, turn.hint) if hints and turn.hint else turn.history
-            if reason := self._unfit(turn.reply, _offered(solution, turn)):
+            request = Request(messages, offered(solution, turn), self._shown)
+            if reason := self._unfit(turn.reply, request.tools):
                 yield Dropped(place, reason)
             else:
-                prompt = self._prompt(solution, turn, messages)
-                yield Row(id=place, tree=_tree(solution), prompt=prompt, reply=self._text(turn.reply))
+                yield from self._write(place, solution, request, self._pack.written(turn.reply))
 
-    def pairs(self, solution: Solution, trees: Sequence[Branches]) -> Iterator[Pair | Dropped]:
+    def pairs(self, solution: Solution, trees: Sequence[Branches]) -> Iterator[Item]:
         """The shared prompt has no hint, which would name the failed step."""
         said = {node.user for node in solution.tree.nodes} if solution.tree else set()
-        for place, turn in _numbered(solution):
-            failed: list[Message] = []
-            for reply in (reply for tree in trees for reply in tree.failed_after(turn.history, said)):
-                if not any(same_call(reply.calls[0], call) for known in (turn.reply, *failed) for call in known.calls):
-                    failed.append(reply)
-            for number, reply in enumerate(failed, 1):
-                # The tree keeps no reasoning with the failed step.
-                good = replace(turn.reply, reasoning=None)
-                if reason := self._unfit(good, _offered(solution, turn)) or self._unwritable(reply, solution.tools):
+        yield from solution.left_out
+        for place, turn in numbered(solution):
+            request = Request(turn.history, offered(solution, turn), self._shown)
+            both = [(turn.reply, turn.rejected)] if turn.rejected else _failures(turn, trees, said)
+            for number, (good, bad) in enumerate(both, 1):
+                if reason := self._unfit(good, request.tools) or self._unwritable(bad, solution.tools):
                     yield Dropped(f"{place}.{number}", reason)
-                    continue
-                # A thought on one side alone would be the easiest difference to learn.
-                if not (good.content and reply.content):
-                    reply = replace(reply, content=good.content)
-                yield Pair(
-                    id=f"{place}.{number}",
-                    tree=_tree(solution),
-                    prompt=self._prompt(solution, turn, turn.history),
-                    chosen=self._text(good),
-                    rejected=self._text(reply),
-                )
-
-    def conversations(self, solution: Solution) -> Iterator[dict[str, Any] | Dropped]:
-        """ToolBench's rows, which keep every call and every hint. The format must be toolllama."""
-        for place, turn in _numbered(solution):
-            if len(turn.reply.calls) != 1:
-                yield Dropped(place, f"the reply makes {'several calls' if turn.reply.calls else 'no call'}")
-                continue
-            opening = self._format.render(Request(turn.history[:1], _offered(solution, turn)))
-            system = opening.removeprefix("System: ").rpartition("\nAssistant:")[0]
-            yield conversation(solution.query, system, (*turn.history[1:], turn.reply))
-
-    def _prompt(self, solution: Solution, turn: Turn, messages: tuple[Message, ...]) -> str:
-        return self._prompter.prompt(Request(messages, _offered(solution, turn), self._shown))
-
-    def _text(self, reply: Message) -> str:
-        return encodable(self._format.supervise(self._pack.written(reply)))
+                else:
+                    yield from self._write(
+                        f"{place}.{number}", solution, request, *map(self._pack.written, (good, bad))
+                    )
 
     def _unfit(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
         if not reply.calls:
@@ -150,15 +123,90 @@ class Examples:
             flaw(reply.calls, tools) or flaw(self._pack.written(reply).calls, tools) or self._unwritable(reply, tools)
         )
 
+    @abstractmethod
+    def _unwritable(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
+        """Why the file cannot hold this reply, if it cannot."""
+
+    @abstractmethod
+    def _write(self, place: str, solution: Solution, request: Request, *replies: Message) -> Iterator[Item]:
+        """A row for one reply, or a pair for the chosen and the rejected one."""
+
+
+def _failures(turn: Turn, trees: Sequence[Branches], said: Collection[str | None]) -> list[tuple[Message, Message]]:
+    """The turn's reply beside each other reply that failed in its place."""
+    failed: list[Message] = []
+    for reply in (reply for tree in trees for reply in tree.failed_after(turn.history, said)):
+        if not any(same_call(reply.calls[0], call) for known in (turn.reply, *failed) for call in known.calls):
+            failed.append(reply)
+    # The tree keeps no reasoning with the failed step.
+    good = replace(turn.reply, reasoning=None)
+    # A thought on one side alone would be the easiest difference to learn.
+    return [(good, bad if good.content and bad.content else replace(bad, content=good.content)) for bad in failed]
+
+
+class Examples(Steps):
+    """`tree` depends on the query and its tools alone, so that its repeats stay on one side of a split."""
+
+    def __init__(self, plan: ModelPlan, kind: str) -> None:
+        super().__init__(plan.pack)
+        tokenizer = plan.tokenizer()
+        template = tokenizer.hf.chat_template if tokenizer and plan.format in ("xlam", "native") else None
+        fields = {"kind": kind, "format": plan.format, "pack": plan.pack, "today": plan.settings.today}
+        self.header = Header.model_validate(fields | {"template": digest(str(template)) if template else None})
+        self._format, special = plan.build_format(tokenizer), tokenizer.special_tokens if tokenizer else []
+        self._prompter = Prompter(self._format, special)
+        self._opened = left_open(self._format.render(Request((Message("user", "Hello."),), (TOOL,))))
+        self._control = (*special, *self._format.stop)
+
+    def conversations(self, solution: Solution) -> Iterator[Item]:
+        """ToolBench's rows, which keep every call and every hint. The format must be toolllama."""
+        for place, turn in numbered(solution):
+            if len(turn.reply.calls) != 1:
+                yield Dropped(place, f"the reply makes {'several calls' if turn.reply.calls else 'no call'}")
+                continue
+            opening = self._format.render(Request(turn.history[:1], offered(solution, turn)))
+            system = opening.removeprefix("System: ").rpartition("\nAssistant:")[0]
+            yield conversation(solution.query, system, (*turn.history[1:], turn.reply))
+
+    def _write(self, place: str, solution: Solution, request: Request, *replies: Message) -> Iterator[Item]:
+        try:
+            prompt = self._prompter.prompt(request)
+        except InputError as error:
+            yield Dropped(place, "the chat template refuses the conversation", one_line(error))
+            return
+        tree, texts = (
+            digest(solution.query, dump([tool.name for tool in solution.tools])),
+            list(map(self._text, replies)),
+        )
+        if len(texts) == 1:
+            yield Row(id=place, tree=tree, prompt=prompt, reply=texts[0])
+        elif texts[0] != texts[1]:
+            yield Pair(id=place, tree=tree, prompt=prompt, chosen=texts[0], rejected=texts[1])
+        else:
+            yield Dropped(place, "the format writes both replies alike")
+            return
+        good = replies[0]
+        if good.reasoning and self._text(replace(good, reasoning=None)) == texts[0]:
+            yield Remark(place, "the format has no place for the reply's reasoning")
+        if good.calls and (good.content or "").strip() and self._text(replace(good, content=None)) == texts[0]:
+            yield Remark(place, "the format has no place for the text beside the reply's calls")
+
+    def _text(self, reply: Message) -> str:
+        return encodable(self._format.supervise(reply))
+
     def _unwritable(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
         """A model must be able to write the text to its end, and the format must read the same calls back."""
         parts = (reply.content or "", reply.reasoning or "", *(call.name + call.arguments for call in reply.calls))
         if any(token in part for token in self._control for part in parts):
             return "the reply spells a control token"
-        text, calls = self._text(reply), self._pack.written(reply).calls
+        written = self._pack.written(reply)
+        try:
+            text, calls = self._text(written), written.calls
+        except ValueError:
+            return _NO_ROOM
         text = text if split_reasoning(self._opened + text)[1] is None else self._opened + text
-        completion = read_reply(self._format, text, tools)
+        completion = read_reply(self._format, text, tools or (tools if calls else None))
         read = completion.message.calls
-        if len(read) != len(calls) or not all(map(same_call, read, calls)) or (completion.problem and not calls):
-            return "the format cannot hold the reply's calls"
-        return None
+        if len(read) != len(calls) or not all(map(same_call, read, calls)):
+            return _NO_ROOM
+        return "the format takes the answer for a call" if completion.problem and reply.calls and not calls else None

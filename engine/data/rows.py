@@ -3,16 +3,17 @@
 import datetime
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine.core.errors import InputError, validated
-from engine.core.files import stream_records
+from engine.core.literals import encodable
+from engine.core.tables import stream_rows
 from engine.formats.pack import Pack, load_pack
-from engine.toolbench.conversations import split_conversation
+from engine.toolbench.conversations import is_toolllama, split_conversation
 from engine.toolbench.wording import import_wording
 
 VERSION = 1
@@ -66,9 +67,20 @@ def digest(*texts: str) -> str:
     return hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
 
 
+def file_lines(header: Header, entries: Iterable[Row | Pair]) -> Iterator[str]:
+    yield f"{encodable(header.line())}\n"
+    yield from (f"{entry.model_dump_json()}\n" for entry in entries)
+
+
+def is_rendered(path: str) -> bool:
+    """Whether a file holds prompts as text, as ours and ToolLLaMA's do, and not conversations."""
+    first = next(stream_rows(path), None)
+    return isinstance(first, dict) and (_MARK in first or {"tree", "prompt"} <= first.keys() or is_toolllama(first))
+
+
 def read_header(path: str) -> Header:
     """Raises `InputError`, as every reader here does."""
-    first = next(stream_records(path), None)
+    first = next(stream_rows(path), None)
     if isinstance(first, dict) and _MARK in first:
         return _header(first, f"{path}: entry 1")
     if not (isinstance(first, dict) and "conversations" in first):
@@ -90,7 +102,7 @@ def read_pairs(path: str) -> Iterator[Pair]:
 def _read(path: str, kind: type[_E]) -> Iterator[_E]:
     """Files that were joined end to end are read as one, if their headers are equal."""
     wanted, header, count = "rows" if kind is Row else "pairs", None, 0
-    for number, record in enumerate(stream_records(path), 1):
+    for number, record in enumerate(stream_rows(path), 1):
         place = f"{path}: entry {number}"
         if not isinstance(record, dict):
             raise InputError(f"{place}: expected a JSON object")

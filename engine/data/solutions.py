@@ -17,6 +17,7 @@ from engine.formats.pack import Pack
 from engine.inference.plan import Plan
 from engine.inference.reading import find_runs
 from engine.inference.run_folder import RunFolder
+from engine.inference.sources import named_bindings
 from engine.inference.tasks import suite_tasks
 from engine.tasks.scorers import apply_scorer
 from engine.tasks.suite import Scorer, load_suite, worked
@@ -39,6 +40,14 @@ class Dropped:
 
 
 @dataclass(frozen=True, slots=True)
+class Remark:
+    """Something that the user should know about a reply that is kept."""
+
+    place: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     """A reply, after its `history` and the `hint` that the search added for this reply alone."""
 
@@ -47,6 +56,10 @@ class Turn:
     hint: Message | None = None
     #: The names of the tools that only a later turn of the user's brings.
     withheld: frozenset[str] = frozenset()
+    #: The places among the reply's calls of those that were turned away, and so did nothing.
+    refused: frozenset[int] = frozenset()
+    #: The worse reply of a preference that a data set gives.
+    rejected: Message | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +73,8 @@ class Solution:
     turns: tuple[Turn, ...]
     passed: bool | None
     tree: Trajectory | None = None
+    #: The replies of a data set's conversation that are not among the `turns`, though it meant them to be learned.
+    left_out: tuple[Dropped, ...] = ()
 
     @property
     def answered(self) -> bool:
@@ -170,7 +185,8 @@ def _turns(tree: Trajectory, pack: Pack | None) -> Iterator[Turn]:
         reply = reply if node.user is None else node.reply or reply
         *before, joined = as_searched((*messages, reply))
         if reply.calls or after or node is tree.chosen:
-            yield Turn(tuple(before), joined, hint and reword_hint(hint, before[-1], pack), withheld)
+            refused = frozenset(place for place, result in enumerate(node.results) if result.code.refused)
+            yield Turn(tuple(before), joined, hint and reword_hint(hint, before[-1], pack), withheld, refused)
             hint = None
         if node.user is not None:
             messages += messages_of(node, pack.protocol, tree.compat)
@@ -184,7 +200,7 @@ def reference_solutions(plan: Plan) -> Iterator[Solution | Dropped]:
     """The tools, the opening and the observations are those that a search of the same case has."""
     assert plan.suite
     suite, pack, limit = load_suite(plan.suite), plan.pack, plan.settings.max_observation_length
-    for task in suite_tasks(plan):
+    for task in suite_tasks(plan, named_bindings(plan)):
         if task.case.steps is None:
             yield Dropped(task.id, "the case has no reference solution", tree=True)
             continue

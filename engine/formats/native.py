@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from engine.core.errors import InputError
@@ -227,6 +228,30 @@ class Native(Format):
         # This template writes a past turn otherwise than it cues a new one.
         rest = after_block(written(self._template, self.habits, replace(reply, reasoning=None))[1])
         return f"{reply.reasoning or ''}{self._markers.close}{rest}" if left_open(begun) else rest
+
+    def ending(self, reply: str) -> str:
+        """What the template writes after a text of `supervise`: any space, and the marker that ends the turn."""
+        after_answer, after_calls = self._endings
+        if after_answer == after_calls:
+            return after_answer
+        return after_calls if self.parse(reply.rpartition(self._markers.close)[2]).message.calls else after_answer
+
+    @cached_property
+    def _endings(self) -> tuple[str, str]:
+        """Some templates have no marker of their own for it, and end a turn by beginning the next."""
+
+        def after(reply: Message, following: Message) -> str:
+            text = after_block(written(self._template, self.habits, reply)[1])
+            ending = re.compile(rf"{re.escape(text)}(\s*(?:{'|'.join(map(re.escape, self.stop)) or '(?!)'}))")
+            for turns in ([_QUESTION, reply], [_QUESTION, reply, following]):
+                with suppress(ValueError):
+                    whole = self._template.apply(list(map(self.habits.turn, turns)), [TOOL.wrapped()], cue=False)
+                    if found := ending.search(whole):
+                        return found[1]
+            return ""
+
+        result = Message("tool", "Probe result.", answers=_CALLS[0])
+        return after(assistant(_PROSE), _QUESTION), after(assistant(None, _CALLS[0]), result)
 
     def parse(self, text: str, tools: Sequence[ToolSpec] = ()) -> Completion:
         return parse_calls(text, tools, self.habits.dialect)

@@ -148,10 +148,15 @@ class Pack(_Data):
     def opening(
         self, query: str, overview: str, system: str = "", history: Sequence[Message] = ()
     ) -> tuple[Message, ...]:
-        """The messages before the first reply. A task's own `system` text follows the pack's."""
-        system = "\n".join(filter(None, (fill(self.system, tools=overview), system)))
-        turns = self.worded([*history, Message("user", query)])
-        return turns if self.own and not system.strip() else (Message("system", system), *turns)
+        """The messages before the first reply."""
+        return (*self.system_turn(overview, system), *self.worded([*history, Message("user", query)]))
+
+    def system_turn(self, overview: str, system: str) -> tuple[Message, ...]:
+        """The system message, if there is one. A task's own `system` text follows the pack's, unless that has it."""
+        text = fill(self.system, tools=overview)
+        if not f"\n{text}".endswith(f"\n{system}"):
+            text = "\n".join(filter(None, (text, system)))
+        return () if self.own and not text.strip() else (Message("system", text),)
 
     def worded(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         """A conversation in this pack's words and protocol."""

@@ -1,12 +1,23 @@
 """ToolLLaMA's training file: a JSON array of `{id, conversations: [{from, value}]}`."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from engine.core.model import Message
 
 _ROLES = ("system", "user", "function", "assistant")
+_STEP = re.compile(r"\s*+Thought:|.*?^Action Input:", re.DOTALL | re.MULTILINE)
+
+
+def is_toolllama(record: dict[str, Any]) -> bool:
+    """ShareGPT's rows have the same keys, but not ToolLLaMA's names for the roles together with its replies."""
+    turns = record.get("conversations")
+    if record.get("tools") or not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+        return False
+    replies = (str(turn.get("value")) for turn in turns if turn.get("from") == "assistant")
+    return all(turn.get("from") in _ROLES for turn in turns) and any(map(_STEP.match, replies))
 
 
 def split_conversation(turns: Any) -> tuple[str, str, str]:

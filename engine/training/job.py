@@ -4,11 +4,13 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from engine.core.options import environment
 from engine.models.local.loading import choose_device
+from engine.training.importing import as_rows
 from engine.training.loop import Emit, train_worker
 from engine.training.plan import TrainingPlan, make_plan
 from engine.training.reports import LogPoint, Trained, describe, reporting
@@ -59,13 +61,18 @@ def run_training(
         if on_progress:
             on_progress(point)
 
-    with output.claimed() as check_claim:
+    rows = as_rows(plan.files, plan.header, plan.checkpoint.path, plan.tokenising.limit)
+    with rows as imported, output.claimed() as check_claim:
+        plan = replace(plan, files=imported.files)
         with nullcontext(Trainer(plan)) if settings.local else start(plan) as trainer:
             counts = trainer.corpus.counts()
+            counts["dropped_rows"] += imported.too_long
             output.open(plan.identity | {"num_workers": trainer.workers}, overwrite=overwrite)
             with reporting(plan, watched) as emit:
                 emit(describe(counts, plan.kind, plan.tokenising.limit))
                 history = trainer.fit(emit)
         result = {"counts": counts, "history": history, "seconds": round(time.monotonic() - started, 1)}
+        if imported.left_out:
+            result["left_out"] = imported.left_out
         output.update(result=result)
     return Trained(folder=output.name, **result)

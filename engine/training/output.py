@@ -16,7 +16,7 @@ from engine.core.version import __version__
 from engine.models.checkpoint import ADAPTER, CARD
 
 CHECKPOINTS, LOGS = "checkpoints", "tensorboard"
-_WAY_OUT = "choose another --output_dir, or pass --overwrite_output_dir"
+_WAY_OUT = "choose another --output, or pass --overwrite"
 
 
 class TrainingFolder(JobFolder):

@@ -4,7 +4,7 @@ import datetime
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,18 +21,22 @@ _PLACE = ("step", "steps")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trained:
-    """`folder` is what `infer` takes as `model_path`. `counts` describes the data. `seconds` is the last sitting's."""
+    """`folder` is what `infer` takes as `model_path`. `counts` describes the data. `seconds` is the last sitting's.
+
+    `left_out` counts by reason what a data set had that could not be trained on.
+    """
 
     folder: str
     counts: dict[str, int]
     history: list[LogPoint]
     seconds: float
+    left_out: dict[str, int] = field(default_factory=dict)
 
     @property
     def summary(self) -> dict[str, Any]:
         last = self.history[-1]
         ends = {name: last.get(name) for name in ("steps", "loss", "eval_loss")}
-        return {"folder": self.folder, **ends, **self.counts, "seconds": self.seconds}
+        return {"folder": self.folder, **ends, **self.counts, "left_out": self.left_out, "seconds": self.seconds}
 
 
 def describe(counts: dict[str, int], kind: str, limit: int) -> str:

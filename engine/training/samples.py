@@ -18,11 +18,16 @@ import pyarrow as pa
 from engine.core.errors import InputError
 from engine.core.tools import derive_seed
 from engine.data.rows import read_pairs, read_rows
+from engine.formats.base import FormatOptions
+from engine.formats.native import Native
+from engine.formats.pack import load_pack
 from engine.models.tokenizer import Tokenizer
 from engine.training.scoring import Example, shared_length
 
 _HERMES_END = "<|im_end|>"
 TREES_PER_BLOCK = 512
+#: A tree with more rows is tokenised in parts. Many conversations can begin alike, and so be one tree.
+_ROWS_AT_ONCE = 1024
 #: A prompt with its reply, or with the chosen and the rejected one.
 Entry = tuple[str, tuple[str, ...]]
 _NUMBERS = ("tree", "rows", "labels", "tokens", "unmerged", "dropped")
@@ -38,6 +43,14 @@ class Encoder:
             raise InputError(f"{path}: the tokenizer has no end token, so a reply could never end")
         if not self.tokenizer.hf.is_fast:
             raise InputError(f"{path}: the tokenizer gives no offsets; add its tokenizer.json")
+        self._native = Native(load_pack(), FormatOptions(template=self.tokenizer)) if format == "native" else None
+
+    def _ended(self, reply: str) -> tuple[str, int]:
+        """The reply up to its end token, and that token. A chat template may have one of its own."""
+        ending = self._native.ending(reply) if self._native else ""
+        if (token := self.tokenizer.added_tokens.get(marker := ending.lstrip())) is None:
+            return reply, self._end
+        return reply + ending.removesuffix(marker), token
 
     def encode(self, prompt: str, replies: Sequence[str]) -> list[Example]:
         """The prompt has the tokens that inference gives it. Each reply and the end token follow, supervised.
@@ -47,7 +60,7 @@ class Encoder:
         """
         head = self.tokenizer.encode(prompt)
         examples = []
-        for reply in replies:
+        for reply, last in map(self._ended, replies):
             whole = self.tokenizer.hf(prompt + reply, add_special_tokens=False, return_offsets_mapping=True)
             spans = zip(whole["input_ids"], whole["offset_mapping"], strict=True)
             tail = [(token, begin) for token, (begin, end) in spans if end > len(prompt)]
@@ -55,7 +68,7 @@ class Encoder:
                 labels = self.tokenizer.hf.encode(reply, add_special_tokens=False)
             else:
                 labels = [token for token, _ in tail]
-            examples.append(Example(np.array([*head, *labels, self._end], np.int32), len(head)))
+            examples.append(Example(np.array([*head, *labels, last], np.int32), len(head)))
         return examples
 
 
@@ -94,11 +107,15 @@ def read_blocks(path: str, kind: str) -> Iterator[pa.Table]:
     else:
         entries = ((row.tree, (row.prompt, (row.reply,))) for row in read_rows(path))
     trees = (
-        {"tree": _number(tree), "texts": _packed([entry for _, entry in group])}
+        {"tree": _number(tree), "texts": _packed([entry for _, entry in part])}
         for tree, group in groupby(entries, lambda found: found[0])
+        for part in _batches(group, _ROWS_AT_ONCE)
     )
-    while block := list(islice(trees, TREES_PER_BLOCK)):
-        yield pa.Table.from_pylist(block)
+    return map(pa.Table.from_pylist, _batches(trees, TREES_PER_BLOCK))
+
+
+def _batches(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    return iter(lambda: list(islice(items, size)), [])
 
 
 def _samples(rows: Iterable[list[Example]], limit: int) -> Iterator[dict[str, object]]:

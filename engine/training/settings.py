@@ -62,9 +62,11 @@ class LearnerSettings(RaySettings):
 
 class TrainSettings(LearnerSettings):
     model_name_or_path: PathText | None = free(FILES, "a model's hub name or folder; an adapter's is trained further")
-    data_path: LocalPath | None = free(FILES, "a file of `toolgrove preprocess`, or ToolLLaMA's JSON")
-    eval_data_path: LocalPath | None = free(FILES, "a validation file (default: --eval_fraction of the trees)")
-    prompt_pack: PathText | None = free(FILES, "the pack to export, for a ToolLLaMA file with wording of its own")
+    data_path: LocalPath | None = free(
+        FILES, "a file of `toolgrove preprocess`, ToolLLaMA's JSON, or a data set of conversations"
+    )
+    eval_data_path: LocalPath | None = free(FILES, "a validation file (default: --eval_fraction of the conversations)")
+    prompt_pack: PathText | None = free(FILES, "the wording for a data set, or of a ToolLLaMA file that has its own")
     dpo_beta: float = option(LOSS, "for a file of pairs: how closely DPO keeps to the starting model", 0.1, gt=0)
     model_max_length: int | None = option(
         LOSS, "longer rows are dropped; RoPE is scaled to reach it (default: 8192, or the model's if less)", ge=16
@@ -74,7 +76,7 @@ class TrainSettings(LearnerSettings):
     )
 
     num_train_epochs: float = option(STEPS, "passes over the data", 2, gt=0, le=10_000)
-    eval_fraction: float = option(REPORTS, "the share of trees held out, without --eval_data_path", 0.02, ge=0, lt=1)
+    eval_fraction: float = option(REPORTS, "the share of trees held out, without --eval_data", 0.02, ge=0, lt=1)
     per_device_eval_batch_size: int | None = free(REPORTS, "(default: as in training)", ge=1, le=65_536)
     evaluation_strategy: When = free(
         REPORTS, "when to validate, besides the start and the end", "epoch", aliases=["eval_strategy"]

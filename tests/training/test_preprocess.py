@@ -172,13 +172,13 @@ def test_a_damaged_file_is_counted_and_named(searched, cli, out):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--output_file x", "give --tool_data_dir"),
-        ("--tool_data_dir RUN", "--output_file is needed"),
+        ("--output_file x", "give --runs"),
+        ("--tool_data_dir RUN", "--output is needed"),
         ("--tool_data_dir RUN --output_file RUN", "must name a file"),
         ("--tool_data_dir RUN/none --dry_run", "there is no answer file with DFS_woFilter_w2"),
         ("--tool_data_dir RUN --dry_run --method CoT@1", "there is no answer file with CoT@1"),
         ("--tool_data_dir RUN --dry_run --compat toolbench --pairs", "has no place for --pairs"),
-        ("--tool_data_dir RUN --dry_run --format native", "needs --model_path"),
+        ("--tool_data_dir RUN --dry_run --format native", "needs --model"),
         ("--tool_data_dir RUN --dry_run --pass_rate_file a b", "one file for each folder"),
         ("--tool_data_dir RUN --dry_run --limit 0", "limit: Input should be greater"),
         ("--task maths --dry_run --pairs", "go together"),

@@ -12,10 +12,15 @@ import transformers
 
 from engine.api import train
 from engine.core.errors import InputError, ToolgroveError
+from engine.core.model import Request
+from engine.data.declared import read_tool
 from engine.inference.job import check_job
 from engine.inference.plan import Settings
 from engine.models.local.loading import load_model
 from engine.training import settings as training_settings
+from engine.training.samples import Encoder
+from engine.training.zero import deepspeed_config, read_config, reconcile
+from tests.support import layouts
 from tests.support.tiny import save_tiny
 from tests.support.training import (
     PACK,
@@ -165,7 +170,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(job, tmp_path):
 
 def test_upstreams_flags_and_a_deepspeed_file_with_auto_values(job, cli, tmp_path):
     own = {
-        "bf16": {"enabled": "auto"},
+        "bfloat16": {"enabled": "auto"},
         "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")},
         "scheduler": {"type": "WarmupLR", "params": dict.fromkeys(("warmup_max_lr", "warmup_num_steps"), "auto")},
         "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "offload_optimizer": {"device": "cpu"}},
@@ -184,6 +189,51 @@ def test_upstreams_flags_and_a_deepspeed_file_with_auto_values(job, cli, tmp_pat
     weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
     assert not (tmp_path / "out/tensorboard").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"bfloat16": {"enabled": "true"}}, {"bf16": {"enabled": True}}),
+        ({"zero_optimization": True}, {"zero_optimization": {"stage": 1}}),
+        ({"zero_optimization": {"cpu_offload": True}}, {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}),
+        ({"zero_optimization": {"prefetch_bucket_size": "auto"}}, {"zero_optimization": {"prefetch_bucket_size": 90}}),
+    ],
+)
+def test_deepspeed_s_other_spellings_mean_the_same(old, new, tmp_path):
+    def config(own):
+        (tmp_path / "ds.json").write_text(json.dumps(own))
+        own = read_config(str(tmp_path / "ds.json"))
+        settings = reconcile(training_settings.TrainSettings(bf16=True), own)
+        return deepspeed_config(settings, own, workers=1, steps=1, hidden_size=10)
+
+    assert config(old) == config(new)
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "rows"),
+    [
+        ("a.jsonl", layouts.openai(layouts.MESSAGES), 4),
+        ("a.json", layouts.sharegpt(layouts.MESSAGES), 4),
+        ("a.parquet", layouts.xlam(layouts.PARALLEL), 1),
+    ],
+)
+def test_a_data_set_trains_and_is_served_as_it_was_trained(job, name, record, rows, tmp_path, monkeypatch):
+    prompts, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *given: prompts.append(given[1]) or encode(*given))
+    data = layouts.save(tmp_path / name, record, dict.fromkeys(record))
+    summary = train(**job | {"data_path": data, "eval_data_path": data, "max_steps": 1}).summary
+    assert (summary["rows"], summary["validation_rows"], list(summary["left_out"].values())) == (rows, rows, [2])
+    plan = served(summary["folder"], tmp_path)
+    request = Request(plan.pack.opening("High tide?", ""), plan.pack.offer(list(map(read_tool, layouts.TOOLS))))
+    assert plan.build_format(plan.tokenizer()).render(request) == prompts[0]
+
+
+def test_a_long_conversation_is_rendered_only_as_far_as_it_fits(job, tmp_path, capsys):
+    data = layouts.save(tmp_path / "long.json", {"messages": [layouts.ASK, layouts.TOLD] * 1000})
+    summary = train(**job | {"data_path": data, "max_steps": 1, "model_max_length": 256}).summary
+    assert (summary["rows"], summary["dropped_rows"]) == (3, 997)
+    assert int(capsys.readouterr().err.partition("long.json: ")[2].split()[0]) < 20
 
 
 def test_tensorboard_gets_both_losses(job, tmp_path):

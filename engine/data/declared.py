@@ -1,0 +1,204 @@
+"""The tools that a data set's row declares: as JSON Schema, in xLAM's style, or within a Hermes system text."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from engine.core.chat import read_schemas
+from engine.core.literals import Json, dump, literal_end, read_literal
+from engine.core.tools import FINISH, ToolSpec
+
+_MAX_TYPE_LENGTH = 500
+_SCHEMA_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
+_PYTHON_TYPES = {
+    **{name: name for name in _SCHEMA_TYPES},
+    **dict.fromkeys(("list", "tuple", "set", "sequence", "iterable"), "array"),
+    **dict.fromkeys(("dict", "mapping"), "object"),
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "none": "null",
+    "callable": "string",
+}
+_REMARK = re.compile(r",\s*+(?:optional\b|default\b\s*+=?(?P<default>.*))", re.IGNORECASE)
+_KEPT_NULLS = ("default", "const", "example", "examples")
+_GAP = re.compile(r"[\s,]*+")
+_LIST = re.compile(r"<tools>\s*+(?=[\[{])")
+_SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?])(?=[\sA-Z])")
+_ABOUT_TAGS = re.compile(
+    r"</?tool(?:s|_call|_response)>|function.calling AI|call one or more functions|values to plug|\A# Tools\s*\Z"
+    r"|\"required\": \[\"name\", \"arguments\"\]|(?:pydantic|json) .{0,40}schema for each",
+    re.IGNORECASE,
+)
+
+
+def values_in(text: str, position: int = 0) -> tuple[list[Any], int]:
+    """The JSON objects that follow one another from `position`, alone or in lists, and their end. Raises ValueError."""
+    values: list[Any] = []
+    while (gap := _GAP.match(text, position)) and text.startswith(("[", "{"), position := gap.end()):
+        value = read_literal(text[position : (position := literal_end(text, position))])
+        values += value if isinstance(value, list) else [value]
+    return values, position
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of a list, of one object, or of the JSON text of either. Raises ValueError."""
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else [] if value is None else [value]
+    values, end = values_in(value)
+    if value[end:] not in ("", "null"):
+        raise ValueError("expected a JSON list")
+    return values
+
+
+def split_system(text: str) -> tuple[str, list[Any]]:
+    """A system text without its `<tools>` and what it says about tags, and those tools. Raises ValueError.
+
+    The model's own format lists the tools again, and may ask for calls in another form.
+    """
+    if not (found := _LIST.search(text)):
+        return text, []
+    tools, end = values_in(text, found.end())
+    if not text.startswith("</tools>", end):
+        raise ValueError("the list in <tools> is not followed by </tools>")
+    after = text[end + len("</tools>") :]
+    if "</tool_call>" in after:
+        before, _, rest = after.rpartition("</tool_call>")
+        parts = [text[: found.start()], before.rpartition("<tool_call>")[0], rest]
+    else:
+        parts = [text[: found.start()], after]
+    kept = []
+    for number, part in enumerate(parts, 1):
+        sentences = _SENTENCE_END.split(part.rstrip())
+        if number < len(parts) and sentences[-1].endswith(":"):
+            sentences.pop()
+        kept.append("".join(each for each in sentences if not _ABOUT_TAGS.search(each)).strip())
+    return "\n".join(filter(None, kept)), tools
+
+
+def is_padded(value: Any) -> bool:
+    """Whether schemas have been through Arrow, which gives each the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return any(item is None or is_padded(item) for key, item in value.items() if key not in _KEPT_NULLS)
+    return isinstance(value, list) and any(map(is_padded, value))
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def read_tool(record: Any) -> ToolSpec:
+    """Raises ValueError."""
+    return _read_tool(dump(record))
+
+
+@lru_cache(16_384)
+def _read_tool(text: str) -> ToolSpec:
+    """Rows share few distinct tools, and checking a schema takes longer than all the rest of a row."""
+    record = read_literal(text) if text.startswith("{") else {}
+    record = without_nulls(record) if is_padded(record) else record
+    function = record["function"] if isinstance(record.get("function"), dict) else record
+    parameters = function.get("parameters") or function.get("input_schema") or {}
+    parameters = read_literal(parameters) if isinstance(parameters, str) else parameters
+    if isinstance(parameters, dict) and parameters and not isinstance(parameters.get("type"), str):
+        parameters = _object(parameters, function.get("required"))
+    if function.get("name") == FINISH and "return_type" in parameters.get("properties", ()):
+        return ToolSpec(FINISH, str(function.get("description") or ""), parameters)
+    try:
+        return read_schemas([function | {"parameters": parameters}])[0]
+    except ValueError:
+        if not isinstance(parameters, dict):
+            raise
+        return read_schemas([function | {"parameters": _retyped(parameters)}])[0]
+
+
+def _object(parameters: Json, required: Any) -> Json:
+    """The schema for parameters that have no `type`: a schema that lacks it, or xLAM's bare properties."""
+    inner = parameters.get("properties")
+    if isinstance(inner, dict) and all(isinstance(each, dict) for each in inner.values()):
+        return {"type": "object", **parameters}
+    properties = {name: {"type": each} if isinstance(each, str) else each for name, each in parameters.items()}
+    if not isinstance(required, list):
+        required = [name for name, each in properties.items() if isinstance(each, dict) and _is_required(each)]
+    return _retyped({"type": "object", "properties": properties, "required": required})
+
+
+def _is_required(parameter: Json) -> bool:
+    """xLAM often marks an optional parameter by its default alone."""
+    if isinstance(parameter.get("required"), bool):
+        return bool(parameter["required"])
+    kind = str(parameter.get("type"))
+    return not ("default" in parameter or _REMARK.search(kind) or kind.startswith("Optional"))
+
+
+def _retyped(schema: Any) -> Any:
+    """A schema with Python's types, such as `List[int], optional`, and with `required: true`, as JSON Schema."""
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if not (key == "required" and isinstance(value, bool))}
+    if isinstance(properties := kept.get("properties"), dict):
+        kept["properties"] = {name: _retyped(each) for name, each in properties.items()}
+        marked = [name for name, each in properties.items() if isinstance(each, dict) and each.get("required") is True]
+        if marked:
+            kept["required"] = list(dict.fromkeys([*kept.get("required", ()), *marked]))
+    kept |= {key: _retyped(kept[key]) for key in ("items", "additionalProperties") if key in kept}
+    if not isinstance(kind := kept.get("type"), str) or kind in _SCHEMA_TYPES:
+        return kept
+    del kept["type"]
+    return _named_type(kind[:_MAX_TYPE_LENGTH]) | kept
+
+
+def _named_type(text: str) -> Json:
+    """The text is parsed, and never run. A type that JSON has no name for allows any value."""
+    schema: Json = {}
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        schema = _annotated(ast.parse(_REMARK.split(text)[0].strip(), mode="eval").body)
+        for default in filter(None, (found["default"] for found in _REMARK.finditer(text))):
+            (schema["default"],) = read_literal(f"[{default}]")
+    return schema
+
+
+def _annotated(node: ast.expr) -> Json:
+    options = list(map(_single, _options(node)))
+    if not all(options):
+        return {}
+    options = [each for each in options if each != {"type": "null"}] or options
+    if {each["type"] for each in options} == {"integer", "number"}:
+        return {"type": "number"}
+    return options[0] if len(options) == 1 else {"anyOf": options}
+
+
+def _options(node: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(node, ast.BinOp):
+        parts = [node.left, node.right]
+    else:
+        name, parts = _generic(node)
+        parts = parts if name in ("union", "optional") else []
+    if not parts:
+        yield node
+    for part in parts:
+        yield from _options(part)
+
+
+def _single(node: ast.expr) -> Json:
+    name, parts = _generic(node)
+    schema: Json = {"type": _PYTHON_TYPES[name]} if name in _PYTHON_TYPES else {}
+    if schema.get("type") == "array":
+        items = [_annotated(part) for part in parts if ast.unparse(part) != "..."]
+        if items and items[0] and all(each == items[0] for each in items):
+            schema["items"] = items[0]
+    return schema
+
+
+def _generic(node: ast.expr) -> tuple[str, list[ast.expr]]:
+    """The name of a type in lower case, and what stands in its brackets."""
+    if not isinstance(node, ast.Subscript):
+        return ast.unparse(node).rpartition(".")[2].lower(), []
+    return _generic(node.value)[0], node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
