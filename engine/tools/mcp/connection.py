@@ -18,11 +18,13 @@ from engine.core.errors import one_line, redact
 from engine.core.version import __version__
 from engine.tools.mcp import launcher
 from engine.tools.mcp.config import Server
+from engine.tools.mcp.wire import all_tools, as_sent
 from engine.tools.servers import keep_out_of_logs
 
 #: A package runner may have to download the server first.
 START_SECONDS = 120.0
 PROBE_SECONDS = 5.0
+MAX_PAGE_BYTES = 64 << 20
 _TAIL_BYTES = 4096
 
 # Without a handler, the SDK prints a traceback for each stray line that a server writes.
@@ -63,10 +65,14 @@ class _Capped(httpx2.AsyncByteStream):
 
 
 class Connection:
-    """A task of its own holds it open: the SDK's contexts must be left by the task that entered them."""
+    """A task of its own holds it open: the SDK's contexts must be left by the task that entered them.
 
-    def __init__(self, server: Server, max_bytes: int) -> None:
+    The SDK sends a tool's arguments as headers only once it has listed that tool, which `lists_first` sees to.
+    """
+
+    def __init__(self, server: Server, max_bytes: int, *, lists_first: bool = False) -> None:
         self._server = server
+        self._lists_first = lists_first
         self._max_bytes = max_bytes
         self._client: Client | None = None
         self._failure: BaseException | None = None
@@ -131,6 +137,8 @@ class Connection:
             try:
                 async with asyncio.timeout(START_SECONDS) as limit, AsyncExitStack() as stack:
                     self._client = await stack.enter_async_context(await self._prepare(stack, log))
+                    if self._lists_first:
+                        await all_tools(self._client)
                     limit.reschedule(None)
                     self._settled.set()
                     await self._ending.wait()
@@ -165,7 +173,7 @@ class Connection:
             launch = StdioServerParameters(command=sys.executable, args=words, env=server.env, cwd=folder)
             transport = self._child(launch, log)
         us = Implementation(name="toolgrove", version=__version__)
-        return Client(transport, client_info=us, cache=None, validate_tool_results=False)
+        return Client(transport, client_info=us, cache=None, middleware=[as_sent])
 
     @asynccontextmanager
     async def _child(self, launch: StdioServerParameters, log: Any) -> AsyncIterator[Any]:
@@ -182,4 +190,5 @@ class Connection:
             )
         if response.status_code == 429:
             raise Throttled(response)
-        response.stream = _Capped(response.stream, self._max_bytes)
+        lists = response.request.headers.get("mcp-method") == "tools/list"
+        response.stream = _Capped(response.stream, MAX_PAGE_BYTES if lists else self._max_bytes)
