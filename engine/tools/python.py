@@ -14,7 +14,7 @@ from engine.tools.function import Function, effect_of
 from engine.tools.settings import Overrides
 from engine.tools.snapshot import Scope, Snapshot
 from engine.tools.tool import Action, all_actions, as_action, function_of, members
-from engine.tools.toolset import Instance, Toolset, actions_of, is_tool
+from engine.tools.toolset import Instance, Toolset, actions_of, is_langchain, is_tool, unpacked
 
 SOURCE = "python"
 _CLOSE_SECONDS = 10.0
@@ -40,17 +40,40 @@ def _offered_by(module: ModuleType) -> list[Any]:
     What one of these already offers, as its class, its base class or its method, is not offered again.
     """
     if hasattr(module, "__all__"):
-        named = [getattr(module, name, None) for name in module.__all__]
-        return [item for item in named if inspect.isroutine(item) or is_tool(item)]
-    public = list({id(item): item for name, item in vars(module).items() if not name.startswith("_")}.values())
+        named = _unlisted(getattr(module, name, None) for name in module.__all__)
+        return [item for item in named if inspect.isroutine(item) or _holds_tools(item)]
+    public = _unlisted(item for name, item in vars(module).items() if not name.startswith("_"))
     own = [item for item in public if getattr(item, "__module__", None) == module.__name__]
-    objects = [item for item in public if is_tool(item) and not inspect.isclass(item)]
-    classes = [item for item in own if is_tool(item) and inspect.isclass(item)]
-    held = [part for item in objects for part in _parts(item)]
+    objects = [item for item in public if _holds_tools(item) and not inspect.isclass(item)]
+    classes = [item for item in own if _holds_tools(item) and inspect.isclass(item) and not inspect.isabstract(item)]
+    held = [part for item in objects if is_tool(item) for part in _parts(item)]
+    held += _langchain_parts(list(filter(is_langchain, objects)), list(filter(is_langchain, classes)), own)
     held += [base for kind in classes for base in (*kind.__mro__[1:], function_of(kind))]
     offered = [*filter(inspect.isroutine, own), *classes, *objects]
     chosen = {id(item) for item in offered} - set(map(id, held))
     return [item for item in public if id(item) in chosen]
+
+
+def _holds_tools(item: Any) -> bool:
+    return is_tool(item) or is_langchain(item)
+
+
+def _unlisted(items: Iterable[Any]) -> list[Any]:
+    """Each item once. LangChain's tools are often made inside a list, which then stands for them."""
+    found: dict[int, Any] = {}
+    for item in items:
+        holds = isinstance(item, list | tuple) and any(map(is_langchain, set(map(type, item))))
+        found |= {id(each): each for each in (filter(is_langchain, item) if holds else [item])}
+    return list(found.values())
+
+
+def _langchain_parts(objects: list[Any], classes: list[type], own: list[Any]) -> list[Any]:
+    """What LangChain's tools were made from, and what a toolkit offers already."""
+    if not objects and not classes:
+        return []
+    from engine.tools.langchain import parts_of
+
+    return list(parts_of(objects, classes, own))
 
 
 def _parts(tool: Any) -> Iterator[Any]:
@@ -107,7 +130,7 @@ def portable(sources: Iterable[Any], overrides: Overrides = _NO_OVERRIDES) -> li
 
     It is what each search starts from, here or on a worker. The originals are never changed.
     """
-    sources = [function_of(source) or source for source in sources]
+    sources = [tool for source in sources for tool in unpacked(function_of(source) or source)]
     offered = {id(s): _actions(s) for s in sources if not isinstance(s, Reference | Snapshot)}
     actions = [action for listed in offered.values() for action in listed]
     writes = [action for action in actions if overrides.effect(action.function.spec) == Effect.WRITE]
@@ -129,9 +152,18 @@ def portable(sources: Iterable[Any], overrides: Overrides = _NO_OVERRIDES) -> li
     return [*(source for source in sources if id(source) not in joined), snapshot]
 
 
+def code_of(source: Any) -> list[Any]:
+    """The things whose text tells when a source has changed. A LangChain tool's class is often not the user's."""
+    if inspect.isclass(source) or not is_langchain(source):
+        return [source]
+    from engine.tools.langchain import functions_in
+
+    return [part for tool in unpacked(source) for part in (tool, *functions_in(tool))]
+
+
 def _actions(source: Any) -> list[Action]:
     """Those of a class are its marked methods, found without running its `__init__`."""
-    if not inspect.isclass(source):
+    if not inspect.isclass(source) or is_langchain(source):
         return actions_of(source)
     marked = {name: value for name, value in members(source).items() if inspect.isfunction(value) and effect_of(value)}
     return [as_action(MethodType(function, object.__new__(source)), name) for name, function in marked.items()]

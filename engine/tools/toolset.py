@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,11 +25,33 @@ def is_tool(value: Any) -> bool:
     return all(inspect.isfunction(getattr(kind, name, None)) for name in ("actions", "observations", "close"))
 
 
+def is_langchain(value: Any) -> bool:
+    """Whether it is a LangChain tool or toolkit, or the class of one. None exists before LangChain is imported."""
+    base = sys.modules.get("langchain_core.tools.base")
+    kinds = tuple(getattr(base, name) for name in ("BaseTool", "BaseToolkit") if hasattr(base, name))
+    return issubclass(value if isinstance(value, type) else type(value), kinds)
+
+
+def unpacked(item: Any) -> list[Any]:
+    """The tools of a LangChain toolkit, or else the item. A toolkit's copy would not hold its tools' state."""
+    if inspect.isclass(item) or not (is_langchain(item) and hasattr(item, "get_tools")):
+        return [item]
+    try:
+        return list(item.get_tools())
+    except Exception as error:
+        raise InputError(f"--tools: {type(item).__name__}.get_tools() failed: {one_line(error)}") from None
+
+
+def made(items: Sequence[Any]) -> list[Any]:
+    """A class is called without arguments."""
+    return [each for item in items for each in unpacked(_made(item) if inspect.isclass(item) else item)]
+
+
 class Instance:
-    """One living copy of some functions, classes and objects. A class is called without arguments."""
+    """One living copy of some functions, classes and objects."""
 
     def __init__(self, items: Sequence[Any]) -> None:
-        self.items = [_made(item) if inspect.isclass(item) else item for item in items]
+        self.items = made(items)
         self.actions: dict[str, Action] = {}
         for action in (action for item in self.items for action in actions_of(item)):
             if self.actions.setdefault(action.name, action) is not action:
@@ -66,6 +89,10 @@ class Instance:
 def actions_of(item: Any) -> list[Action]:
     if inspect.isroutine(item):
         return [as_action(item)]
+    if is_langchain(item):
+        from engine.tools.langchain import LangChainAction
+
+        return [LangChainAction(tool) for tool in made([item])]
     actions = all_actions(item if is_tool(item) else tool_from_object(item))
     if not actions or type(item).__module__ == "builtins":
         raise InputError(f"--tools: a {type(item).__name__} offers nothing; mark methods with @action or @observation")
@@ -74,7 +101,7 @@ def actions_of(item: Any) -> list[Action]:
 
 def _made(kind: type) -> Any:
     try:
-        return (kind if is_tool(kind) else tool_from_cls(kind))()
+        return (kind if is_tool(kind) or is_langchain(kind) else tool_from_cls(kind))()
     except ToolgroveError:
         raise
     except (Exception, SystemExit) as error:
