@@ -28,13 +28,15 @@ from engine.evaluation.verdict_files import rescore
 from engine.execution import ExecutionSettings
 from engine.inference.plan import Settings
 from engine.inference.tasks import list_tools
+from engine.tools.settings import SourceSettings
 
 _DEFAULT = "report"
 _CAUSES_SHOWN = 5
 _EVALUATOR = "tooleval_gpt-3.5-turbo_default"
 _PASS_RATE = {"output": "pass_rate_results", "evaluate_times": 4, "num_thread": 30}
 _WIN_RATE = {"output": "preference_results", "evaluate_times": 2, "num_thread": 3}
-_SETTINGS = (*Settings.names_in(MODEL, LOCAL, REMOTE, RUNNING), "tools", "limit", "seed", "max_parallel_calls")
+_SOURCES = tuple(SourceSettings.model_fields)
+_SETTINGS = (*Settings.names_in(MODEL, LOCAL, REMOTE, RUNNING), *_SOURCES, "limit", "seed", "max_parallel_calls")
 
 
 def register(parsers: Any) -> None:
@@ -192,12 +194,13 @@ def _calls(arguments: Arguments) -> int:
 
 
 def _cases(arguments: Arguments, settings: Settings, today: datetime.date) -> list[CallCase]:
+    sources = [f"--{name}" for name in _SOURCES if getattr(settings, name)]
     if not arguments.cases:
-        if arguments.functions or settings.tools or today != TODAY:
-            raise InputError("--functions, --tools and --today need --cases: the bundled cases have their own")
+        if arguments.functions or sources or today != TODAY:
+            raise InputError("--functions, tools and --today need --cases: the bundled cases have their own")
         return read_cases(BUNDLED_CASES, read_functions(BUNDLED_FUNCTIONS))
-    if arguments.functions and settings.tools:
-        raise InputError("give --functions or --tools, not both")
+    if arguments.functions and sources:
+        raise InputError(f"give --functions or {sources[0]}, not both")
     if arguments.functions:
         return read_cases(arguments.cases, read_functions(arguments.functions))
     return read_cases(arguments.cases, [binding.spec for binding in list_tools(settings)[1]])

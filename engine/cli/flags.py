@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, cast, get_args, get_origin
 
+from engine.cli.help import add_help
 from engine.core.errors import InputError
 from engine.core.options import GROUPS, Options, Part
 
@@ -25,9 +26,10 @@ def add_command(
     **style: Any,
 ) -> argparse.ArgumentParser:
     """A command with the settings of `kind`, or those of them in `names`. `usage` shows what precedes the flags."""
-    description = f"{about[0].upper()}{about[1:]}."
-    parser = commands.add_parser(name, help=about, description=description, usage=f"%(prog)s {usage}[FLAG ...]")
-    parser.set_defaults(run=run, config=None)
+    description, usage = f"{about[0].upper()}{about[1:]}.", f"%(prog)s {usage}[FLAG ...]"
+    parser = commands.add_parser(name, help=about, description=description, usage=usage, add_help=False)
+    parser.set_defaults(run=run, config=None, command=parser)
+    add_help(parser)
     if json:
         parser.add_argument("--json", action="store_true", help="print the result as JSON on stdout")
     if kind and config:
@@ -40,10 +42,10 @@ def add_command(
 def add_flag(parser: Any, name: str, help: str, *, aliases: Sequence[str] = (), **options: Any) -> None:
     """Flags keep ToolBench's underscores. The spelling with dashes works too, and is left out of the help."""
     options.setdefault("dest", name)
-    flags = [f"--{each}" for each in (name, *aliases)]
-    parser.add_argument(*flags, help=help, **options)
-    if dashed := [flag.replace("_", "-") for flag in flags if "_" in flag]:
-        parser.add_argument(*dashed, help=argparse.SUPPRESS, **options)
+    others = [f"--{each}" for each in aliases]
+    parser.add_argument(f"--{name}", help=help + f" (also {', '.join(others)})" * bool(others), **options)
+    if others := [*others, *(f"--{each.replace('_', '-')}" for each in (name, *aliases) if "_" in each)]:
+        parser.add_argument(*others, help=argparse.SUPPRESS, **options)
 
 
 def add_options(
@@ -61,7 +63,7 @@ def add_options(
     takes one value each time, since positional arguments may follow it.
     """
     chosen, groups = set(kind.model_fields if names is None else names), {"": cast(Any, parser)}
-    titles = {name: kind.note(name, "group") for name in kind.model_fields if name in chosen}
+    titles = {name: kind.note(name, "group") for name in kind.model_fields if name in chosen - set(kind.UNUSED)}
     for name in sorted(titles, key=lambda name: (*GROUPS, titles[name]).index(titles[name])):
         field, title, variables = kind.model_fields[name], titles[name], kind.note(name, "env")
         groups[title] = groups.get(title) or parser.add_argument_group(title)
@@ -69,7 +71,8 @@ def add_options(
         help = str(field.description)
         if default not in (None, []) and not (isinstance(default, bool) or field.is_required()):
             help += f" (default: {' '.join(default) if isinstance(default, list) else default})"
-        add = partial(add_flag, groups[title], name, help, aliases=kind.note(name, "aliases"))
+        shown, *aliases = kind.names_of(name)
+        add = partial(add_flag, groups[title], shown, help, aliases=aliases, dest=name)
         if get_origin(field.annotation) is list:
             add(metavar="VALUE", **({"action": "append"} if name in repeated else {"action": "extend", "nargs": "+"}))
         elif bool not in (get_args(field.annotation) or (field.annotation,)):

@@ -17,7 +17,8 @@ from engine.core.model import Request
 from engine.core.terminal import note
 from engine.core.tools import FINISH
 from engine.formats.base import Format, read_reply
-from engine.inference.plan import Plan, Settings, plan_run
+from engine.inference.plan import Plan, Settings
+from engine.inference.sources import plan_tools
 from engine.inference.tasks import resolve_tasks
 from engine.models.plan import FORMATS, plan_prompts
 from engine.models.settings import ModelSettings, PromptSettings
@@ -25,6 +26,7 @@ from engine.models.text import Prompter
 from engine.toolbench.importer import read_steps
 from engine.toolbench.queries import read_queries
 from engine.toolbench.wording import import_wording
+from engine.tools.settings import SourceSettings
 
 MAX_REPLY_BYTES = 16 << 20
 
@@ -36,11 +38,11 @@ def register(commands: Any) -> None:
     importer.add_argument("file", help="a ToolLLaMA training file, or an answer file")
     importer.add_argument("--output", "-o", metavar="FILE", help="where to write the pack (default: stdout)")
 
-    names = (*PromptSettings.model_fields, "input_query_file", "compat", "tools", "tool_root_dir")
+    names = (*PromptSettings.model_fields, "input_query_file", "compat", *SourceSettings.model_fields, "tool_root_dir")
     about = "print the exact prompt for a query or a step of an answer"
     render = add("render", about, _render, Settings, names, usage="[FORMAT] ")
     render.add_argument("name", nargs="?", metavar="FORMAT", help="the same as --format")
-    add_flag(render, "query_id", "which query of --input_query_file (default: the first)")
+    add_flag(render, "query_id", "which query of --queries (default: the first)")
     add_flag(render, "answer_file", "render a step of this answer instead", metavar="FILE")
     render.add_argument("--step", type=int, default=1, metavar="N", help="which step, from 1")
     add_flag(render, "with_reply", "add the step's reply, as in training", action="store_true")
@@ -66,7 +68,7 @@ def _load(arguments: Arguments, **changes: Any) -> tuple[Plan, Format, list[str]
     settings = Settings.load(
         flag_values(arguments, Settings) | ({"format": arguments.name} if arguments.name else {}), arguments.config
     )
-    plan = plan_run(settings).with_model(plan_prompts)
+    plan = plan_tools(settings).with_model(plan_prompts)
     tokenizer, model = plan.model.tokenizer(), replace(plan.model, settings=settings.part(ModelSettings, **changes))
     return plan, model.build_format(tokenizer), tokenizer.special_tokens if tokenizer else []
 
@@ -95,7 +97,7 @@ def _render(arguments: Arguments) -> int:
 def _first_request(plan: Plan, query_id: str | None) -> Request:
     path = plan.settings.input_query_file
     if not path:
-        raise InputError("give --input_query_file or --answer_file")
+        raise InputError("give --queries or --answer_file")
     chosen = [query for query in read_queries(path) if query_id in (None, query.query_id)]
     if not chosen:
         raise InputError(f"{path}: no query has the id {query_id}")

@@ -1,6 +1,7 @@
 """Parse the command line, run the command, and turn an expected error into one line."""
 
 import argparse
+import difflib
 import io
 import sys
 from collections.abc import Sequence
@@ -20,26 +21,47 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
+    def refuse(self, words: Sequence[str]) -> NoReturn:
+        """The values are left out: one of them may be a key."""
+        if not (flags := [word.partition("=")[0] for word in words if word.startswith("--")]):
+            self.error("there is a value without a flag")
+        known = [flag for action in self._actions for flag in action.option_strings if "-" not in flag[2:]]
+        hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(flags[0], known, 1, 0.75))
+        self.error(f"unknown flag {', '.join(flags)}{hint}")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = _Parser(prog="toolgrove", description="A Ray engine for language models that use tools.")
+    parser = _Parser(
+        prog="toolgrove",
+        description="A Ray engine for language models that use tools.",
+        epilog="Start with `toolgrove demo`. Each command has its own --help, with an example.",
+    )
     parser.add_argument("--version", action="version", version=f"toolgrove {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         command.register(commands)
     try:
-        arguments, unknown = parser.parse_known_args(argv)
-        if unknown:
-            # The values are left out: one of them may be a key.
-            flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-            parser.error(f"unknown flag {', '.join(flags)}" if flags else "there is a value without a flag")
-        return arguments.run(arguments)
+        if not (words := sys.argv[1:] if argv is None else argv):
+            parser.print_help(sys.stderr)
+            return BAD_INPUT
+        return _run(*parser.parse_known_args(words))
     except ToolgroveError as error:
         note(f"toolgrove: {one_line(error)}")
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
         note("toolgrove: interrupted; the same command resumes")
         return INTERRUPTED
+
+
+def _run(arguments: argparse.Namespace, unknown: Sequence[str]) -> int:
+    if unknown:
+        arguments.command.refuse(unknown)
+    try:
+        return arguments.run(arguments)
+    except InputError as error:
+        if str(error).startswith(("--", "give ")):
+            arguments.command.error(str(error))
+        raise

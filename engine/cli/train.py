@@ -14,7 +14,7 @@ from engine.api import rl, train, tune
 from engine.cli.flags import Arguments, add_command, add_flag, flag_values, require_flags
 from engine.core.terminal import note
 from engine.inference.plan import Settings
-from engine.reinforcement.settings import UNUSED, RlSettings
+from engine.reinforcement.settings import RlSettings
 from engine.training.settings import TrainSettings
 from engine.tuning.trials import Tuned
 
@@ -23,12 +23,12 @@ def register(commands: Any) -> None:
     about = "fine-tune a model on rows (SFT) or preference pairs (DPO), and export it for infer"
     add_command(commands, "train", about, _train, TrainSettings, valued_switches=True)
     about = "train a model on the rewards of its own attempts at tasks, and export the best for infer"
-    add_command(commands, "rl", about, _rl, RlSettings, RlSettings.model_fields.keys() - UNUSED.keys())
+    add_command(commands, "rl", about, _rl, RlSettings)
     about = "sweep search, retrieval or training settings on one split, and test the best on another"
-    names, usage = ("overwrite", "forget_calls", "ray_address"), "FILE --output_dir FOLDER "
+    names, usage = ("overwrite", "forget_calls", "ray_address"), "FILE --output FOLDER "
     parser = add_command(commands, "tune", about, _tune, Settings, names, usage=usage, config=False)
     parser.add_argument("sweep", metavar="FILE", help="the sweep, as YAML")
-    add_flag(parser, "output_dir", "a path or a URI; the same one resumes", metavar="FOLDER")
+    add_flag(parser, "output", "a path or a URI; the same one resumes", aliases=["output_dir"], metavar="FOLDER")
 
 
 def _train(arguments: Arguments) -> int:
@@ -58,9 +58,9 @@ def _rl(arguments: Arguments) -> int:
 
 
 def _tune(arguments: Arguments) -> int:
-    require_flags(arguments, "output_dir")
+    require_flags(arguments, "output")
     with redirect_stdout(sys.stderr):
-        tuned = tune(arguments.sweep, output_dir=arguments.output_dir, **flag_values(arguments, Settings))
+        tuned = tune(arguments.sweep, output_dir=arguments.output, **flag_values(arguments, Settings))
         _print(tuned)
     if arguments.json:
         print(json.dumps(tuned.summary))

@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Annotated, Any, Literal, Self, TypeVar, cast
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
@@ -20,6 +21,26 @@ RUNNING = "running"
 #: `OPENAI_API_KEY` belongs to this server, unless `OPENAI_BASE_URL` names another. Nothing is sent there unasked.
 OPENAI = "https://api.openai.com"
 _KEYS_OF = {"base_url": ("openai_key", "api_pool_file"), "service_url": ("toolbench_key",)}
+#: The fields keep the names of ToolBench and Hugging Face, which manifests store. Help and docs show these instead.
+PLAIN = {
+    **dict.fromkeys(("model_path", "model_name_or_path"), "model"),
+    **dict.fromkeys(("output_answer_file", "output_dir", "output_file", "output_path"), "output"),
+    **dict.fromkeys(("num_train_epochs", "num_epochs"), "epochs"),
+    **dict.fromkeys(("per_device_train_batch_size", "train_batch_size"), "batch_size"),
+    "input_query_file": "queries",
+    "tool_data_dir": "runs",
+    "data_path": "data",
+    "eval_data_path": "eval_data",
+    "overwrite_output_dir": "overwrite",
+    "chatgpt_model": "remote_model",
+    "openai_key": "api_key",
+    "single_chain_max_step": "max_depth",
+    "max_query_count": "max_model_calls",
+    "retrieval_model_path": "encoder",
+    "retrieved_api_nums": "top_k",
+    "num_thread": "concurrency",
+    "disable_tqdm": "quiet",
+}
 
 
 def _no_uri(path: str) -> str:
@@ -73,30 +94,68 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True, allow_inf_nan=False
     )
+    #: Inherited settings that have no part in this job, each with what to use instead.
+    UNUSED: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def load(cls, given: Mapping[str, Any], config: Place | None = None) -> Self:
         """What is given wins over the YAML file, and that over the environment. Raises `InputError`."""
         variables = {name: filter(None, map(os.environ.get, cls.note(name, "env"))) for name in cls.model_fields}
         found = {name: value for name, values in variables.items() if (value := next(values, None))}
-        return validated(cls, cls.completed(overlaid(found, cls.stated(given, config), {"base_url": OPENAI})))
+        return cls._checked(cls.completed(overlaid(found, cls.stated(given, config), {"base_url": OPENAI})))
 
     @classmethod
     def stated(cls, given: Mapping[str, Any], config: Place | None = None) -> dict[str, Any]:
         """The values of the file with those that are given laid over them. None and empty text mean not set."""
         filed = cls._named(read_yaml(os.fspath(config)), f"{config}: ") if config else {}
         if filed:
-            validated(cls, filed, config)
+            cls._checked(filed, config)
         return overlaid(filed, cls._named(given, ""))
 
     @classmethod
+    def _checked(cls, values: Mapping[str, Any], place: object = "") -> Self:
+        """A message gives both names of a setting, since the user knows only one."""
+        try:
+            return validated(cls, values, place)
+        except InputError as error:
+            named = re.compile(rf"(?:^|(?<=[:;] ))({'|'.join(PLAIN)})(?=: )")
+            raise InputError(named.sub(lambda found: f"{PLAIN[found[1]]} or {found[1]}", str(error))) from None
+
+    @classmethod
+    @cache
+    def _fields_by_name(cls) -> dict[str, str]:
+        """A field's own name wins over another's plain one, unless the field is unused."""
+        used = [name for name in cls.model_fields if name not in cls.UNUSED]
+        plain = {PLAIN[name]: name for name in used if name in PLAIN}
+        own = {alias: name for name in used for alias in (name, *cls.note(name, "aliases"))}
+        return {name: name for name in cls.UNUSED} | plain | own
+
+    @classmethod
+    def field_of(cls, key: str) -> str:
+        """The field that goes by this name, with dashes or underscores. An unknown name is given back."""
+        return cls._fields_by_name().get(name := key.replace("-", "_"), name)
+
+    @classmethod
+    def names_of(cls, field: str) -> list[str]:
+        """The plain name comes first."""
+        names = dict.fromkeys([PLAIN.get(field, field), field, *cls.note(field, "aliases")])
+        return [name for name in names if cls.field_of(name) == field]
+
+    @classmethod
     def _named(cls, values: Mapping[str, Any], place: str) -> dict[str, Any]:
-        names = {alias: name for name in cls.model_fields for alias in (name, *cls.note(name, "aliases"))}
-        for key in values:
-            if key.replace("-", "_") not in names:
-                hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(key, names, 1))
-                raise InputError(f"{place}{key} is not a setting{hint}")
-        return {names[key.replace("-", "_")]: value for key, value in values.items() if value not in (None, "")}
+        named = {}
+        for key, value in values.items():
+            if (name := cls.field_of(key)) not in cls.model_fields:
+                close = difflib.get_close_matches(key, cls._fields_by_name(), 1)
+                raise InputError(f"{place}{key} is not a setting" + "".join(f"; did you mean {c}?" for c in close))
+            if value in (None, ""):
+                continue
+            if name in cls.UNUSED:
+                raise InputError(f"{place}--{name} is not a setting of this job; use {cls.UNUSED[name]}")
+            if place and name in named:
+                raise InputError(f"{place}{key} is set twice, under two names")
+            named[name] = value
+        return named
 
     @classmethod
     def completed(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """Lines and progress for a terminal or a job's log. A model's or a tool's text cannot act as an escape code."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from engine.core.errors import without_keys
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES, _MOST_SECONDS_SILENT = 10, 60
 Note = Callable[[str], None]
 
 
@@ -29,26 +30,44 @@ def tell_slowdown(slowdown: str | None) -> None:
 
 
 @contextmanager
-def progress(total: int, done: int = 0, *, hidden: bool) -> Iterator[Callable[[bool], None]]:
+def progress(total: int, done: int = 0, *, hidden: bool, unit: str = "queries") -> Iterator[Callable[[bool], None]]:
     """Show a bar on a terminal or in a notebook, and a plain line now and then in a log.
 
     The caller reports each item as it ends, and says whether it failed.
     """
     console = Console(stderr=True)
-    live = (console.is_terminal or console.is_jupyter) and not hidden
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task("queries", total=total, completed=done)
-    failures, printed = 0, time.monotonic()
+    task, failures, label = bar.add_task(unit, total=total, completed=done), 0, unit
 
     def report(failed: bool) -> None:
-        nonlocal done, failures, printed
+        nonlocal done, failures, label
         done, failures = done + 1, failures + failed
-        label = f"queries, {failures} failed" if failures else "queries"
+        label = f"{unit}, {failures} failed" if failures else unit
         bar.update(task, completed=done, description=label)
-        if not (live or hidden) and time.monotonic() - printed >= _SECONDS_BETWEEN_LINES:
-            note(f"{done}/{total} {label}")
-            printed = time.monotonic()
 
-    with bar if live else nullcontext():
+    if hidden:
         yield report
+        return
+    with bar if console.is_terminal or console.is_jupyter else _logged(lambda: f"{done}/{total} {label}"):
+        yield report
+
+
+@contextmanager
+def _logged(state: Callable[[], str]) -> Iterator[None]:
+    """The lines go by the clock, so that a log is not silent while a model loads or one item takes long."""
+    ended, started = threading.Event(), time.monotonic()
+
+    def tell() -> None:
+        told, when = None, started
+        while not ended.wait(_SECONDS_BETWEEN_LINES):
+            if state() != told or time.monotonic() - when >= _MOST_SECONDS_SILENT:
+                told, when = state(), time.monotonic()
+                note(f"{told}, after {when - started:.0f} s")
+
+    (teller := threading.Thread(target=tell, name="toolgrove-progress", daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        teller.join()

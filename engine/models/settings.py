@@ -26,7 +26,7 @@ class PromptSettings(Options):
     today: datetime.date | None = option(
         MODEL, "the date that the hermes format, or a call accuracy run, tells the model"
     )
-    model_path: PathText | None = free(LOCAL, "a Hugging Face model: its hub name or its folder")
+    model_path: PathText | None = free(LOCAL, "a Hugging Face model to run: its hub name or its folder")
 
 
 class EndpointSettings(Options):
@@ -89,12 +89,13 @@ class ModelSettings(DeviceSettings, EndpointSettings, PromptSettings):
     server_program: LocalPath | None = free(LOCAL, "the server's program (default: the runtime's name, on the PATH)")
     server_flags: str | None = free(LOCAL, 'more flags for the server, as in --server_flags="--quantization fp8"')
 
-    chatgpt_model: str | None = option(REMOTE, "the model's name at the endpoint (default: gpt-4-turbo-2024-04-09)")
+    chatgpt_model: str | None = option(REMOTE, "a model to ask at --base_url, in place of --model")
     legacy_functions: bool = option(REMOTE, "send `functions` instead of `tools`", False)
 
     @classmethod
     def completed(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return with_export(values)
+        remote = values.get("chatgpt_model") and not values.get("model_path")
+        return with_export(({"backbone_model": "chatgpt_function"} if remote else {}) | values)
 
 
 class Credential(BaseModel):

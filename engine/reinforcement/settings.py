@@ -1,7 +1,7 @@
 """The settings of `rl`: the tasks, tools and model of `infer`, the learner of `train`, and how the trees are grown."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from engine.core.options import ONE_OR_MANY, RUNNING, TASKS, PathText, free, option
 from engine.inference.plan import Settings
@@ -10,20 +10,20 @@ from engine.training.settings import LORA, MEMORY, REPORTS, STEPS, LearnerSettin
 ROLLOUTS, REWARDS = "rollouts", "rewards"
 LORA_RATE, FULL_RATE = 1e-4, 2e-6
 SUITE_CASES, EVAL_CASES = 1000, 48
-#: Inherited settings that have no part here, each with what to use instead.
-UNUSED = {
-    "output_answer_file": "--output_dir",
-    "overwrite": "--overwrite_output_dir",
-    "forget_calls": "--overwrite_output_dir",
-    "question": "--task or --input_query_file",
-    "logprobs": "`infer --logprobs`",
-    "per_device_train_batch_size": "--pass_tokens",
-    "gradient_accumulation_steps": "--tasks_per_step",
-    "lora_dropout": "--weight_decay: a step trains on the very policy that was sampled",
-}
 
 
 class RlSettings(LearnerSettings, Settings):
+    UNUSED: ClassVar[Mapping[str, str]] = {
+        "output_answer_file": "--output",
+        "overwrite": "--overwrite",
+        "forget_calls": "--overwrite",
+        "question": "--task or --queries",
+        "logprobs": "`infer --logprobs`",
+        "per_device_train_batch_size": "--pass_tokens",
+        "gradient_accumulation_steps": "--tasks_per_step",
+        "lora_dropout": "--weight_decay: a step trains on the very policy that was sampled",
+    }
+
     task_split: Literal["train", "test"] = option(TASKS, "test has tools or values that train lacks", "train")
     task_cases: int | None = free(TASKS, f"how many cases to draw (default: up to {SUITE_CASES})", ge=1, le=1_000_000)
 

@@ -15,7 +15,7 @@ from engine.core.options import FILES, LOCAL, MODEL, REMOTE, RETRIEVAL, RUNNING,
 from engine.core.plugins import digest_all
 from engine.evaluation.settings import EvaluationSettings
 from engine.inference.plan import Settings
-from engine.reinforcement.settings import UNUSED, RlSettings
+from engine.reinforcement.settings import RlSettings
 from engine.training.settings import TrainSettings
 from engine.tuning.space import Point, Range, Space, grid_size
 
@@ -23,6 +23,11 @@ WIDTH, HELD_BACK = "width", "queries_of_both_splits"
 Training = TrainSettings | RlSettings
 #: The sections that train a model. The space names their settings as `train.lora_r`.
 _TRAINERS: dict[str, type[Training]] = {"train": TrainSettings, "rl": RlSettings}
+_SECTIONS: dict[str, type[Options]] = {
+    **dict.fromkeys(("infer", "tune_on", "test_on"), Settings),
+    **_TRAINERS,
+    "evaluate": EvaluationSettings,
+}
 MAX_TRIALS = 10_000
 _KEYS = ("openai_key", "toolbench_key", "rapidapi_key")
 Split = Literal["tune", "test"]
@@ -40,7 +45,7 @@ _RESERVED = {
     "evaluate": (*_OF_EVERY_JOB, "output", "reference", "test_ids", "labels", "price", "pass_rate_result_path"),
 }
 #: `rl` takes every other setting of `infer` as a default.
-_NOT_FOR_RL = {*_OF_A_SPLIT, *UNUSED, *Settings.names_in(RUNNING), "temperature"}
+_NOT_FOR_RL = {*_OF_A_SPLIT, *RlSettings.UNUSED, *Settings.names_in(RUNNING), "temperature"}
 _SENT_WITH_A_REQUEST = ("temperature", "max_new_tokens", "retrieved_api_nums", "tool_lookups")
 
 
@@ -157,6 +162,11 @@ def _section_of(name: str) -> tuple[str, str]:
     return (section, own) if section in _TRAINERS and own else ("infer", name)
 
 
+def _as_stored(name: str) -> str:
+    section, own = _section_of(name)
+    return name.removesuffix(own) + _SECTIONS[section].field_of(own)
+
+
 def _of_section(section: str, point: Point) -> dict[str, Any]:
     return {_section_of(name)[1]: value for name, value in point.items() if _section_of(name)[0] == section}
 
@@ -165,10 +175,12 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     """Every value that a trial could get is checked. A section's `config` names a file that it overrides."""
     given = read_yaml(os.fspath(path))
     try:
-        for name in _RESERVED:
+        for name, kind in _SECTIONS.items():
             if isinstance(section := given.get(name), dict):
                 base = read_yaml(str(section.pop("config"))) if "config" in section else {}
-                given[name] = {str(key).replace("-", "_"): value for key, value in (base | section).items()}
+                given[name] = {kind.field_of(str(key)): value for key, value in (*base.items(), *section.items())}
+        if isinstance(space := given.get("space"), dict):
+            given["space"] = {_as_stored(str(name)): values for name, values in space.items()}
         sweep = Sweep.model_validate(given)
         _check_sections(sweep)
         return sweep.model_copy(update={"space": {name: _checked(sweep, name) for name in sweep.space}})

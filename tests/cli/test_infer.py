@@ -86,4 +86,4 @@ def test_help_and_import_load_neither_ray_nor_torch():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "--single_chain_max_step" in result.stdout
+    assert "--queries" in result.stdout

@@ -221,7 +221,7 @@ def test_held_out_tasks_are_never_trained_on_and_a_step_has_no_task_twice(planne
     [
         ({"forks": 8}, "--forks must be fewer"),
         ({"eval_cases": 5}, "leaves none of the 5 tasks"),
-        ({"overwrite": True}, "use --overwrite_output_dir"),
+        ({"forget_calls": True}, "not a setting of this job; use --overwrite"),
         ({"temperature": 0}, "temperature"),
         ({"backbone_model": Adder}, "only a Hugging Face model"),
         ({"lora_r": 4}, "without --lora"),
