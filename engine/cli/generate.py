@@ -15,10 +15,9 @@ _ERRORS_SHOWN = 5
 
 
 def register(commands: Any) -> None:
-    about = "have a model write queries for sampled APIs, as training and test files"
-    names = GenerationSettings.model_fields.keys() - {"max_parallel_calls", "text_is_answer", "compat"}
-    parser = add_command(commands, "generate", about, _generate, GenerationSettings, names)
-    parser.epilog = "Here --temperature defaults to 0.8, and --max_new_tokens to 256 for each query plus 256."
+    about = "have a model write queries for your tools, and check them by running them"
+    parser = add_command(commands, "generate", about, _generate, GenerationSettings)
+    parser.epilog = "The flags of the search and of the tools' calls are for --check."
 
 
 def _generate(arguments: Arguments) -> int:
@@ -32,7 +31,7 @@ def _generate(arguments: Arguments) -> int:
         + (splits and f": {splits}"),
         *(f"{count:,} queries dropped: {reason}" for reason, count in result.dropped_queries.items()),
         *(f"{count:,} samples dropped: {reason}" for reason, count in result.dropped_samples.items()),
-        *[f"{count:,} samples failed: {cause}" for cause, count in result.failed.items()][:_ERRORS_SHOWN],
+        *[f"{count:,} failed: {cause}" for cause, count in result.failed.items()][:_ERRORS_SHOWN],
         f"Results: {result.folder}" + (" (the same command retries the rest)" if result.failed else ""),
     ]
     note(*lines)

@@ -36,6 +36,15 @@ class SimulatedUser:
     max_turns: int = 10
 
 
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True, slots=True)
+class ExpectedCall:
+    """A call that must succeed. Only the `arguments` that are listed are compared."""
+
+    name: str
+    arguments: dict[str, Any] | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
     """`system` is added to the system text. `history` comes before the query, and the rest after its answer."""
@@ -74,3 +83,4 @@ class Task:
     conversation: Conversation = field(default=Conversation(), repr=False)
     setup: dict[str, Any] = field(default_factory=dict, repr=False)
     service: str | None = field(default=None, repr=False)
+    expected_calls: tuple[ExpectedCall, ...] | None = field(default=None, repr=False)

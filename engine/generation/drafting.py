@@ -18,8 +18,10 @@ from engine.core.errors import ContextOverflow, ToolgroveError
 from engine.core.literals import dump, encodable, literal_end, read_literal
 from engine.core.model import Call, Completion, Message, Request, assistant
 from engine.core.tools import ToolSpec, derive_seed, exactly
-from engine.generation.sampling import Api, Sample
+from engine.generation.catalog import Api
+from engine.generation.sampling import Sample
 from engine.models.settings import ModelSettings
+from engine.tasks.suite import Case
 from engine.toolbench.queries import ApiEntry, Parameter, function_name, identifier, standardize
 
 MIN_QUERY, MAX_QUERY = 20, 500
@@ -28,7 +30,7 @@ MAX_IN_REPLY = 100
 _TEMPERATURE = 0.8
 _TOKENS_PER_QUERY = 256
 _MAX_RELEVANT = 5
-_MAX_DOCS = 200
+_MAX_DOCS, _MAX_SETUP = 200, 4000
 _MAX_PARAMETERS = 6
 _SUBMIT = "submit"
 _SYSTEM = (
@@ -41,6 +43,8 @@ EXAMPLE_QUERIES = (
     "I'm taking my bike to Mull on Friday. When does the first ferry leave, and how windy will it be in Oban?",
     "My parents want to visit Islay on 3 June. Find them a sailing, and tell me what two adult tickets would cost.",
 )
+#: A name of several words. A name of one, such as `search`, may stand in any sentence.
+_JOINED = re.compile(r"_|[a-z][A-Z]")
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[^\W\u3040-\u9fff]+|\w")
 
@@ -61,10 +65,12 @@ class Draft:
     query: str
     relevant: tuple[Api, ...] = ()
     fault: str | None = None
+    #: What a search calls the `relevant` APIs.
+    names: tuple[str, ...] = ()
 
 
 def request_for(sample: Sample, count: int, settings: ModelSettings) -> Request:
-    named = _named([api.entry for api in sample.apis])
+    named = _named(sample.apis)
     several = sample.group != "G1"
     apis = {
         "type": "array",
@@ -75,7 +81,7 @@ def request_for(sample: Sample, count: int, settings: ModelSettings) -> Request:
     item = exactly(apis=apis, query={"type": "string", "maxLength": MAX_QUERY})
     schema = exactly(requests={"type": "array", "items": item, "minItems": count, "maxItems": count})
     return Request(
-        (Message("system", _SYSTEM), _question(named, count, several)),
+        (Message("system", _SYSTEM), _question(named, count, several, sample.case)),
         (ToolSpec(_SUBMIT, "Hand in the requests.", schema),),
         examples=(_DEMONSTRATION,),
         temperature=_TEMPERATURE if settings.temperature is None else settings.temperature,
@@ -106,7 +112,7 @@ def read_completion(completion: Completion | ToolgroveError) -> Reply:
 
 
 def read_drafts(sample: Sample, reply: Reply) -> Iterator[Draft]:
-    apis = dict(zip(_named([api.entry for api in sample.apis]), sample.apis, strict=True))
+    apis = _named(sample.apis)
     for item in _items(reply.text):
         query, names = (item.get("query"), item.get("apis")) if isinstance(item, dict) else (item, None)
         if not (isinstance(query, str) and isinstance(names, list) and names):
@@ -121,9 +127,9 @@ def read_drafts(sample: Sample, reply: Reply) -> Iterator[Draft]:
             fault = "it needs only one tool"
         elif not MIN_QUERY <= len(query) < MAX_QUERY:
             fault = "it is too short" if len(query) < MIN_QUERY else "it is too long"
-        elif any(name in query.lower() for name in apis):
+        elif any(name.lower() in query.lower() for name in apis if _JOINED.search(name)):
             fault = "it spells a function's name"
-        yield Draft(query, relevant, fault)
+        yield Draft(query, relevant, fault, tuple(names))
 
 
 def _items(text: str) -> list[Any]:
@@ -137,23 +143,30 @@ def _items(text: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _named(entries: Sequence[ApiEntry]) -> dict[str, ApiEntry]:
-    named: dict[str, ApiEntry] = {}
-    for entry in entries:
-        named[function_name(identifier(entry.api_name), standardize(entry.tool_name), named)] = entry
+def _named(apis: Sequence[Api]) -> dict[str, Api]:
+    named: dict[str, Api] = {}
+    for api in apis:
+        entry = api.entry
+        joined = function_name(identifier(entry.api_name), standardize(entry.tool_name), named)
+        named[joined if api.place is None else entry.api_name] = api
     return named
 
 
-def _question(named: dict[str, ApiEntry], count: int, several: bool) -> Message:
+def _question(named: dict[str, Api], count: int, several: bool, case: Case | None = None) -> Message:
     lines, tool = [], None
-    for name, entry in named.items():
-        if entry.tool_name != tool:
+    for name, api in named.items():
+        entry = api.entry
+        if (several or api.place is None) and entry.tool_name != tool:
             tool = entry.tool_name
             lines.append(f"Tool {tool} ({entry.category_name}). {_brief(entry.tool_description)}".rstrip())
         parameters = [*(entry.required_parameters or ()), *(entry.optional_parameters or ())][:_MAX_PARAMETERS]
         takes = [p.name + (f" (such as {_brief(p.default, 40)})" if p.default else "") for p in parameters]
         about = _brief(entry.api_description) or entry.api_name
         lines.append(f"- {name}: {about}" + (f" Takes {', '.join(takes)}." if takes else ""))
+    if case and case.setup:
+        lines.append(f"Take names and numbers from this data: {_brief(dump(case.setup), _MAX_SETUP)}")
+    if case:
+        lines.append(f"An earlier request was: {_brief(case.question, MAX_QUERY)}")
     need = " Each must need APIs of at least two tools." if several else ""
     return Message("user", "\n".join([*lines, f"Write {count} request{'s' * (count > 1)} for these APIs.{need}"]))
 
@@ -163,10 +176,10 @@ def _brief(text: object, limit: int = _MAX_DOCS) -> str:
 
 
 def _demonstration() -> tuple[Message, ...]:
-    def api(tool: str, name: str, about: str, **examples: str) -> ApiEntry:
+    def api(tool: str, name: str, about: str, **examples: str) -> Api:
         parameters = [Parameter(name=key, default=value) for key, value in examples.items()]
         names = {"category_name": "Travel", "tool_name": tool, "api_name": name}
-        return ApiEntry.model_validate(names | {"api_description": about, "required_parameters": parameters})
+        return Api(ApiEntry.model_validate(names | {"api_description": about, "required_parameters": parameters}))
 
     named = _named(
         [

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 
 from engine.core.errors import InputError, ToolgroveError
@@ -13,9 +14,14 @@ from engine.data.rows import digest
 from engine.execution import Executor, complete_all
 from engine.formats.pack import load_pack
 from engine.generation import drafting
+from engine.generation.catalog import own_tools, read_catalog, read_collections
+from engine.generation.checking import check_queries, refuse_unsafe
 from engine.generation.drafting import EXAMPLE_QUERIES, MAX_IN_REPLY, Reply, read_completion, read_drafts, request_for
-from engine.generation.sampling import TRAIN, Division, Sample, divide, draw_samples, read_catalog, read_collections
+from engine.generation.sampling import TRAIN, Division, Sample, divide, draw_samples, suite_samples
 from engine.generation.settings import GenerationSettings
+from engine.inference.plan import Plan
+from engine.inference.sources import named_bindings, plan_tools
+from engine.inference.tasks import Resolver
 from engine.models.plan import plan_model
 from engine.toolbench.subsets import SUBSETS
 
@@ -77,8 +83,10 @@ class GenerationFolder(JobFolder):
 def run_generation(settings: GenerationSettings, executor: Executor) -> Generated:
     if not settings.output_dir:
         raise InputError("--output_dir is needed: the folder for the query files")
+    if settings.scorer and not settings.check:
+        raise InputError("--scorer needs --check")
     folder = GenerationFolder(settings.output_dir)
-    division, samples, warnings = _samples(settings)
+    division, samples, warnings = _samples(plan_tools(settings.for_search()), settings)
     # The requests have wording of their own, and no attempt to end.
     plan = replace(plan_model(settings), pack=load_pack(settings.prompt_pack))
     identity = repr((plan.identity, plan.format, plan.pack, settings.grammar, settings.dtype))
@@ -94,13 +102,17 @@ def run_generation(settings: GenerationSettings, executor: Executor) -> Generate
                 f"{REPLIES}/{key}.json", {"text": reply.text, "problem": reply.problem, "endpoint": plan.endpoint}
             )
 
-    with folder.claimed():
+    with folder.claimed(), executor.session(settings) if settings.check else nullcontext():
         folder.open()
         replies = {} if settings.overwrite else {key: reply for key in keyed if (reply := folder.reply(key, endpoint))}
         pending = {key: request for key, request in keyed.items() if key not in replies}
         complete_all(executor, plan, settings, folder.name, pending, report, len(replies))
         answered = [(sample, replies[key]) for sample, key in zip(samples, keyed, strict=True)]
-        splits, dropped = _sift([(s, r) for s, r in answered if not (r.error or r.problem)], settings.max_similarity)
+        splits, dropped = _sift([(s, r) for s, r in answered if not (r.error or r.problem)], settings)
+        failed = Counter(reply.error for _, reply in answered if reply.error)
+        if settings.check and splits:
+            checked = check_queries(splits, settings, settings.output_dir, executor)
+            splits, dropped, failed = checked.splits, dropped + checked.dropped, failed + checked.failed
         result = Generated(
             folder=folder.name,
             model=plan.identity,
@@ -109,7 +121,7 @@ def run_generation(settings: GenerationSettings, executor: Executor) -> Generate
             queries={split: len(queries) for split, queries in splits.items()},
             dropped_queries=dict(Counter(entry["reason"] for entry in dropped)),
             dropped_samples=dict(Counter(reply.problem for _, reply in answered if reply.problem)),
-            failed=dict(Counter(reply.error for _, reply in answered if reply.error)),
+            failed=dict(failed),
             held_out_tools=sorted({tool.name for tool in division.unseen_tools}),
             held_out_categories=sorted({tool.category for tool in division.unseen_categories}),
             warnings=warnings,
@@ -120,8 +132,21 @@ def run_generation(settings: GenerationSettings, executor: Executor) -> Generate
     return result
 
 
-def _samples(settings: GenerationSettings) -> tuple[Division, list[Sample], list[str]]:
+def _samples(plan: Plan, settings: GenerationSettings) -> tuple[Division, list[Sample], list[str]]:
     tools, warnings = read_catalog(settings.tool_root_dir, settings.api_files)
+    if plan.suite:
+        if tools:
+            raise InputError("--task gives the tools; leave out --tool_root_dir and --api_files")
+        samples, bindings = suite_samples(plan, settings)
+        if not samples:
+            raise InputError("--task: its cases have no tools")
+        if settings.check:
+            refuse_unsafe(plan, bindings)
+        return Division([], [], []), samples, []
+    if settings.check:
+        refuse_unsafe(plan, Resolver(plan).everything(api.entry for tool in tools for api in tool.apis))
+    if not (tools := tools + own_tools(named_bindings(plan))):
+        raise InputError("give the tools to write for: --tools, --openapi, --mcp, --task or --tool_root_dir")
     collections, unknown = read_collections(settings.collections, tools) if settings.collections else (None, [])
     division = divide(tools, settings.hold_out, settings.seed)
     samples, empty = draw_samples(division, collections, settings)
@@ -130,28 +155,42 @@ def _samples(settings: GenerationSettings) -> tuple[Division, list[Sample], list
     return division, samples, warnings + unknown + empty
 
 
-def _sift(answered: Sequence[tuple[Sample, Reply]], threshold: float) -> tuple[dict[str, list[Json]], list[Json]]:
+def _sift(
+    answered: Sequence[tuple[Sample, Reply]], settings: GenerationSettings
+) -> tuple[dict[str, list[Json]], list[Json]]:
     """The queries by split, and the dropped ones. Of near-duplicates the first stays, whatever its split."""
     drafts = [(s, place, d) for s, reply in answered for place, d in enumerate(read_drafts(s, reply))]
     dropped = [{"split": s.split, "query": d.query, "reason": d.fault} for s, _, d in drafts if d.fault]
     drafts = [entry for entry in drafts if not entry[2].fault]
     texts = [*EXAMPLE_QUERIES, *(draft.query for _, _, draft in drafts)]
-    copies = drafting.near_duplicates(texts, threshold)
+    copies = drafting.near_duplicates(texts, settings.max_similarity)
     splits: dict[str, list[Json]] = {}
-    listed: dict[int, list[Json]] = {}
+    offered: dict[int, Json] = {}
     for index, (sample, place, draft) in enumerate(drafts, len(EXAMPLE_QUERIES)):
         if index in copies:
             reason = "it is a near-duplicate"
             dropped.append({"split": sample.split, "query": draft.query, "reason": reason, "of": texts[copies[index]]})
             continue
-        if sample.number not in listed:
-            listed[sample.number] = [api.listed() for api in sample.apis]
+        if sample.number not in offered:
+            offered[sample.number] = _offered(sample)
         splits.setdefault(sample.split, []).append(
             {
                 "query_id": sample.number * MAX_IN_REPLY + place,
                 "query": draft.query,
                 "relevant APIs": [[api.entry.tool_name, api.entry.api_name] for api in draft.relevant],
-                "api_list": listed[sample.number],
+                **offered[sample.number],
+                **({"expected_calls": [{"name": name} for name in draft.names]} if settings.check else {}),
             }
         )
     return splits, dropped
+
+
+def _offered(sample: Sample) -> Json:
+    """The user's own tools keep their source's order, so that the queries' prompts share a prefix."""
+    own = sorted((api.place, api.entry.api_name) for api in sample.apis if api.place is not None)
+    fields = {
+        "api_list": [api.listed() for api in sample.apis if api.place is None],
+        "tools": [name for _, name in own],
+        "setup": sample.case and sample.case.setup,
+    }
+    return {name: value for name, value in fields.items() if value}

@@ -1,96 +1,29 @@
-"""The APIs that queries are generated for: their catalog, its training and test parts, and the sets that are drawn.
+"""The APIs that queries are generated for: their training and test parts, and the sets that are drawn.
 
 The split comes first, so that no training query even offers a tool that a test holds out.
 """
 
+import json
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, zip_longest
 
-from engine.core.errors import InputError
-from engine.core.files import read_object, read_records
-from engine.core.tools import derive_seed
+from engine.core.errors import expecting
+from engine.core.tools import Binding, derive_seed
+from engine.generation.catalog import Api, Tool, own_tools
 from engine.generation.settings import GenerationSettings
-from engine.toolbench.queries import ApiEntry, ToolDirectory, parse_queries, standardize
-from engine.toolbench.schemas import address_of
+from engine.inference.plan import Plan
+from engine.inference.sources import named_bindings
+from engine.inference.tasks import suite_tasks
+from engine.tasks.suite import Case, load_suite
 from engine.toolbench.subsets import SUBSETS
 
-_TEMPLATE = "template_response"
 TRAIN = "train"
 _KINDS = (*SUBSETS, *(f"{group}_{TRAIN}" for group in ("G1", "G2", "G3")))
 _MAX_TOOLS = 5
 _MAX_APIS_OF_EACH = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Api:
-    """`template` is the shape of its reply, which a simulated tool needs."""
-
-    entry: ApiEntry
-    template: Any = None
-
-    def listed(self) -> dict[str, Any]:
-        """As an entry of a query's `api_list`."""
-        return self.entry.model_dump(exclude_none=True) | ({_TEMPLATE: self.template} if self.template else {})
-
-
-@dataclass(frozen=True, slots=True)
-class Tool:
-    """Both names are standardised."""
-
-    category: str
-    name: str
-    apis: tuple[Api, ...]
-
-
-def read_catalog(tool_root_dir: str | None, api_files: Sequence[str]) -> tuple[list[Tool], list[str]]:
-    """The tools in a fixed order, and warnings. A tool directory's docs win over a query file's, as in a run."""
-    if not (tool_root_dir or api_files):
-        raise InputError("give --tool_root_dir, or --api_files: query files with inline API docs")
-    found: dict[tuple[str, str, str], Api] = {}
-    mentioned = set()
-    for api in _apis(tool_root_dir, api_files):
-        entry = api.entry
-        mentioned.add(address := address_of(entry.category_name, entry.tool_name, entry.api_name))
-        if known := found.get(address):
-            found[address] = Api(known.entry, known.template or api.template)
-        elif entry.documented:
-            found[address] = api
-    if not found:
-        raise InputError(f"{tool_root_dir or api_files[0]}: there is no documented API")
-    tools: dict[tuple[str, str], list[Api]] = {}
-    for address in sorted(found):
-        tools.setdefault(address[:2], []).append(found[address])
-    bare = sorted(mentioned - found.keys())
-    warnings = [f"{len(bare)} APIs have no docs and are left out, such as {'/'.join(bare[0])}"] if bare else []
-    return [Tool(*key, tuple(apis)) for key, apis in tools.items()], warnings
-
-
-def _apis(tool_root_dir: str | None, api_files: Sequence[str]) -> Iterator[Api]:
-    if tool_root_dir:
-        yield from map(Api, ToolDirectory(tool_root_dir).entries())
-    for path in api_files:
-        records = list(read_records(path))
-        for query, record in zip(parse_queries(iter(records), path), records, strict=True):
-            for entry, raw in zip(query.api_list or (), record.get("api_list") or (), strict=True):
-                yield Api(entry, raw.get(_TEMPLATE))
-
-
-def read_collections(path: str, tools: Sequence[Tool]) -> tuple[list[set[str]], list[str]]:
-    """Each collection's standardised tool names, and warnings."""
-    collections = []
-    for title, names in read_object(path).items():
-        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-            raise InputError(f"{path}: the collection {title[:80]!r} must be a list of tool names")
-        collections.append(set(map(standardize, names)))
-    known = {tool.name for tool in tools}
-    if not any(len(names & known) > 1 for names in collections):
-        raise InputError(f"{path}: no collection names two of the tools")
-    unknown = sorted(set().union(*collections) - known)
-    return collections, [f"{path}: {len(unknown)} tools are unknown, such as {unknown[0]}"] if unknown else []
 
 
 #: A sample takes one tool from each of some of these lists.
@@ -99,12 +32,16 @@ Pool = list[list[Tool]]
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """`split` is the name of its query file. `number` is unique, and does not change as more samples are drawn."""
+    """`split` is the name of its query file. `number` is unique, and does not change as more samples are drawn.
+
+    One from a suite has the `case` in whose state its queries start.
+    """
 
     group: str
     split: str
     number: int
     apis: tuple[Api, ...]
+    case: Case | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +52,8 @@ class Division:
 
 
 def divide(tools: Sequence[Tool], share: float, seed: int) -> Division:
-    """A name that stands in two categories is one tool, and is held out of both."""
+    """A name that stands in two categories is one tool, and is held out of both. The user's own tools never are."""
+    own, tools = [tool for tool in tools if tool.own], [tool for tool in tools if not tool.own]
 
     def held(names: Iterable[str]) -> set[str]:
         ranked = sorted(set(names), key=lambda name: (derive_seed(seed, name), name))
@@ -126,7 +64,7 @@ def divide(tools: Sequence[Tool], share: float, seed: int) -> Division:
     gone = {tool.name for tool in apart}
     rest = [tool for tool in tools if tool.name not in gone]
     names = held(tool.name for tool in rest)
-    return Division([t for t in rest if t.name not in names], [t for t in rest if t.name in names], apart)
+    return Division([t for t in rest if t.name not in names] + own, [t for t in rest if t.name in names], apart)
 
 
 def draw_samples(
@@ -134,22 +72,52 @@ def draw_samples(
 ) -> tuple[list[Sample], list[str]]:
     """The samples, those of the tests first; and warnings. Each tool or category comes once before any comes twice."""
     samples, warnings = [], []
-    for rank, kind in enumerate(_KINDS, 1):
+    expected = not all(tool.own for tool in division.seen)
+    for kind in _KINDS:
         group, _, part = kind.partition("_")
-        count = settings.num_samples if part == TRAIN else math.ceil(settings.hold_out * settings.num_samples)
-        if group not in settings.groups or not count:
+        if group not in settings.groups or not (count := _count(part, settings)):
             continue
         tools = {"tool": division.unseen_tools, "category": division.unseen_categories}.get(part, division.seen)
         pools = _pools(group, tools, collections)
         if not pools:
-            warnings.append(f"{kind} has no queries: its share of the tools is too small")
+            warnings += [f"{kind} has no queries: its share of the tools is too small"] * expected
             continue
         dice = random.Random(derive_seed(settings.seed, kind))
         dice.shuffle(pools)
         for index in range(count):
-            apis = _draw(pools[index % len(pools)], settings.max_apis, dice)
-            samples.append(Sample(group, TRAIN if part == TRAIN else kind, rank * 10**6 + index, apis))
+            samples.append(_sample(kind, index, _draw(pools[index % len(pools)], settings.max_apis, dice)))
     return samples, warnings
+
+
+def suite_samples(plan: Plan, settings: GenerationSettings) -> tuple[list[Sample], list[Binding]]:
+    """Each sample has the tools and the state of one case. Those of the test come from the next seed's cases."""
+    assert plan.suite
+    samples, beside = [], named_bindings(plan)
+    bindings: dict[int, Binding] = {}
+    for part, seed in (("instruction", settings.task_seed + 1), (TRAIN, settings.task_seed)):
+        if not (count := _count(part, settings)):
+            continue
+        there = len(load_suite(plan.suite).drawn(count, settings.task_split, seed)) or 1
+        drawing = plan.settings.model_copy(update={"task_cases": there, "task_seed": seed})
+        tasks = suite_tasks(replace(plan, settings=drawing), beside)
+        dice = random.Random(derive_seed(settings.seed, part))
+        for index, task in zip(range(count), cycle(tasks)):
+            with expecting(f"--task: the setup of case {task.id}", "JSON data, which a query file needs"):
+                json.dumps(task.case.setup)
+            apis = [api for tool in own_tools(task.bindings) for api in tool.apis]
+            chosen = tuple(dice.sample(apis, min(len(apis), settings.max_apis)))
+            samples += [replace(_sample(f"G1_{part}", index, chosen), case=task.case)] if chosen else []
+            bindings |= {id(binding): binding for binding in task.bindings}
+    return samples, list(bindings.values())
+
+
+def _count(part: str, settings: GenerationSettings) -> int:
+    return settings.num_samples if part == TRAIN else math.ceil(settings.hold_out * settings.num_samples)
+
+
+def _sample(kind: str, index: int, apis: tuple[Api, ...]) -> Sample:
+    group, _, part = kind.partition("_")
+    return Sample(group, TRAIN if part == TRAIN else kind, (_KINDS.index(kind) + 1) * 10**6 + index, apis)
 
 
 def _pools(group: str, tools: Sequence[Tool], collections: Sequence[set[str]] | None) -> list[Pool]:

@@ -1,17 +1,23 @@
 """The settings of `generate`. Its flags, YAML keys and keywords are these fields."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from engine.core.options import ONE_OR_MANY, LocalPath, PathText, Texts, described
+from engine.core.options import ONE_OR_MANY, TASKS, PathText, Texts, described, option
 from engine.execution import ExecutionSettings
+from engine.inference.plan import SearchSettings, Settings, SuiteSettings
 from engine.models.settings import ModelSettings
+from engine.tools.settings import ToolSettings
 
 Group = Literal["G1", "G2", "G3"]
 
 
-class GenerationSettings(ExecutionSettings, ModelSettings):
-    tool_root_dir: LocalPath | None = described("a ToolBench tool directory to draw APIs from")
+class GenerationSettings(ExecutionSettings, ToolSettings, ModelSettings, SearchSettings, SuiteSettings):
+    UNUSED: ClassVar[Mapping[str, str]] = {"task_cases": "--num_samples"}
 
+    task_split: Literal["train", "test"] = option(TASKS, "the split whose cases give the tools and states", "train")
+    check: bool = described("run each query, and keep only those that the model solves", False)
+    scorer: str | None = described("with --check, a scorer of your own that says what is solved: file.py:name")
     output_dir: PathText | None = described("the folder for the query files: a path or a URI")
     api_files: Texts = described(
         "query files whose inline API docs to draw from, beside or instead of --tool_root_dir", []
@@ -28,3 +34,9 @@ class GenerationSettings(ExecutionSettings, ModelSettings):
         "drop a query with this share of word pairs in common with another", 0.7, ge=0.3, le=1
     )
     overwrite: bool = described("ask the model again for the replies that are stored", False)
+
+    def for_search(self, **changes: Any) -> Settings:
+        """The settings of `--check`. The temperature and the length are the author's alone."""
+        own = {"temperature", "max_new_tokens", "overwrite"}
+        given = self.model_copy(update={"task_split": self.task_split}).given(Settings)
+        return Settings.model_construct(**{name: given[name] for name in given.keys() - own} | changes)

@@ -44,8 +44,7 @@ class Agent:
         self.plan, self.model, self.retriever = plan, services.model, services.retriever
         self.tools = ToolRuntime(plan, services.model, services.pacer)
         self.suite = load_suite(plan.suite) if plan.suite else None
-        own = self.suite.scorer if self.suite else None
-        self.scorer: Scorer | None = plan.scorer.make("score") if plan.scorer else own
+        self.scorer: Scorer | None = plan.scorer.make("score") if plan.scorer else plan.suite_scorer
         self.guide: Scorer | None = plan.guide.make("score") if isinstance(plan.guide, Reference) else None
         self.user_model, self.guide_model = (each and build_model(each) for each in (plan.user_model, plan.guide_model))
         self.rules = plan.rules()

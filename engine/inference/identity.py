@@ -28,7 +28,7 @@ def run_identity(plan: Plan, tasks: Sequence[Task], corpus: Corpus | None = None
     guide = plan.guide if isinstance(plan.guide, Reference) else None
     own_code = [model.factory, model.format_code, plan.strategy, plan.scorer, guide, *suite_code]
     # A suite draws the same first cases however many it draws, so a rerun may ask for more.
-    known = tasks[:1] if suite else tasks
+    known = tasks[:1] if suite and not plan.own_queries else tasks
     helpers = [each for each in (plan.user_model, plan.guide_model) if each]
     return settings.pinned() | {
         # Files may move, so code of the user's goes by its name here, and by its text under `code`.
@@ -58,6 +58,7 @@ def run_identity(plan: Plan, tasks: Sequence[Task], corpus: Corpus | None = None
         "model_files": digest_all(_model_files(model)),
         "simulator_settings": simulator and digest_all([repr(simulator.settings.pinned())]),
         "exact_queries": digest_all(task.id for task in tasks if task.exact),
+        "expected_calls": digest_all(repr((t.id, t.expected_calls)) for t in tasks if t.expected_calls is not None),
     }
 
 

@@ -23,10 +23,9 @@ from engine.inference.plan import Plan, Settings
 from engine.inference.reading import Run, write_summary
 from engine.inference.run_folder import CUT_SHORT, OUTAGE, QUERIES, RECORDS, UNSTORED, Record, RunFolder
 from engine.inference.sources import named_bindings, plan_tools, source_checker, start_recording
-from engine.inference.tasks import resolve_tasks, suite_tasks
+from engine.inference.tasks import resolve_tasks, suite_tasks, tasks_in_suite
 from engine.models.plan import CHAT, MAX_CHAT_TOOLS
 from engine.retrieval.lookup import Corpus
-from engine.tasks.suite import load_suite
 from engine.toolbench.queries import MAX_APIS, parse_queries, read_queries
 
 Queries = Iterable[str | dict[str, Any]]
@@ -64,12 +63,12 @@ class Job:
 
 def check_job(settings: Settings, queries: Queries | None = None) -> Job:
     """Read and check everything, and write nothing. `queries` stands in for the query file. Raises `InputError`."""
-    plan = plan_tools(settings)
+    plan = replace(plan_tools(settings), own_queries=queries is not None or bool(settings.input_query_file))
     corpus = plan_corpus(plan)
     tasks, source = _tasks(plan, queries)
     plan = plan.with_model().with_simulator(corpus, source if source == settings.input_query_file else None)
     _check_tools(plan, tasks, source, corpus)
-    scorer = plan.scorer.make("score") if plan.scorer else plan.suite and load_suite(plan.suite).scorer
+    scorer = plan.scorer.make("score") if plan.scorer else plan.suite_scorer
     if isinstance(plan.guide, Reference) and type(plan.guide.make("score")) is type(scorer) and not settings.sees_check:
         raise InputError("--guide names what scores the tasks; write `--guide check`, which marks the run as no test")
     return Job(plan, tasks[: settings.limit], corpus, run_identity(plan, tasks, corpus))
@@ -195,11 +194,9 @@ class QueryWorker:
 def _tasks(plan: Plan, queries: Queries | None) -> tuple[list[Task], str]:
     """The tasks, and what messages call their origin."""
     settings = plan.settings
-    if queries is not None and (settings.task or settings.question):
-        raise InputError("queries cannot be given together with a task or a question")
-    if settings.task and settings.input_query_file:
-        raise InputError("--task brings its own questions; leave out --input_query_file")
-    if plan.suite:
+    if settings.question and (queries is not None or (plan.suite and plan.own_queries)):
+        raise InputError("give either queries or a question")
+    if plan.suite and not plan.own_queries:
         return suite_tasks(plan, named_bindings(plan)), "--task"
     if settings.question:
         source = "--question"
@@ -212,7 +209,7 @@ def _tasks(plan: Plan, queries: Queries | None) -> tuple[list[Task], str]:
         parsed = read_queries(source)
     else:
         raise InputError("--input_query_file is needed, or else --task or --question")
-    return resolve_tasks(parsed, plan, source), source
+    return (tasks_in_suite if plan.suite else resolve_tasks)(parsed, plan, source), source
 
 
 def _check_tools(plan: Plan, tasks: Sequence[Task], source: str, corpus: Corpus | None) -> None:

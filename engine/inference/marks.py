@@ -9,6 +9,7 @@ from engine.inference.tasks import CaseTools
 from engine.search.expand import Search
 from engine.search.guides import UNKNOWN
 from engine.search.user import User
+from engine.tasks.expected_calls import check_calls
 from engine.tasks.scorers import apply_scorer, check
 from engine.tasks.service import call_hook
 from engine.tasks.suite import Case, Scorer, Suite
@@ -27,9 +28,11 @@ class Marks:
         task = self.task
         case = task.case or Case(task.query, task.expected, exact=task.exact, setup=task.setup)
         check(case, trajectory, await self._state(end), self.toolbox.secrets)
+        if task.expected_calls is not None:
+            check_calls(task.expected_calls, trajectory)
         if scorer:
             await apply_scorer(scorer, trajectory)
-        elif not task.case:
+        elif not task.case and task.expected_calls is None:
             trajectory.score = None
 
     async def checked(self, scorer: Scorer | None, user: User, search: Search, node: Node) -> float:

@@ -19,7 +19,7 @@ from engine.retrieval.settings import RetrievalSettings
 from engine.search.guides import CHECK, JUDGE, LOGPROB
 from engine.search.rules import Budget, Rules
 from engine.search.strategies import METHOD_FORMS, BestFirst, Chains, Strategy, find_strategy, strategy_for
-from engine.tasks.suite import BUILT_IN, MAX_CASES, Suite, find_suite, load_suite, suite_pack
+from engine.tasks.suite import BUILT_IN, MAX_CASES, Scorer, Suite, find_suite, load_suite, suite_pack
 from engine.toolbench.schemas import read_samples
 from engine.tools.listing import Listing
 from engine.tools.python import portable
@@ -101,6 +101,8 @@ class Plan:
     tools: tuple[Any, ...] = ()
     listings: dict[str, Listing] = field(default_factory=dict)
     suite: Reference | Suite | None = None
+    #: Whether the user's queries take the place of the suite's cases.
+    own_queries: bool = False
     #: The kinds of remote source of which every tool is the suite's.
     suite_sources: tuple[str, ...] = ()
     strategy: Reference | None = None
@@ -128,6 +130,11 @@ class Plan:
     def offline(self) -> bool:
         """Whether no call leaves this process."""
         return bool(self.settings.replay or self.settings.simulate)
+
+    @property
+    def suite_scorer(self) -> Scorer | None:
+        """It was written for the suite's own cases, and scores no others."""
+        return load_suite(self.suite).scorer if self.suite and not self.own_queries else None
 
     @property
     def overrides(self) -> Overrides:

@@ -74,10 +74,13 @@ def chosen_tools(
     return list(found.values())
 
 
-def _checked(task: Task) -> Task:
+def _checked(task: Task, *, retrieved: bool = False) -> Task:
+    """A task whose tools are `retrieved` does not have them yet."""
     conversation, names = task.conversation, [binding.spec.name for binding in task.bindings]
     if unknown := conversation.withheld.difference(names):
         raise InputError(f"turns: {unknown_tool(min(unknown), names)}")
+    if not retrieved and (unknown := {call.name for call in task.expected_calls or ()}.difference(names)):
+        raise InputError(f"expected_calls: {unknown_tool(min(unknown), names)}")
     if conversation.goes_on and (unrun := [each.spec.name for each in task.bindings if each.source == CALLER]):
         raise InputError(
             f"nothing can run {unrun[0]}, so the conversation cannot go on; give its tool, or use --simulate"
@@ -114,7 +117,9 @@ class Resolver:
             raise InputError("it has no api_list, and no --tools are given, nor a --corpus to retrieve from")
         text = self._intern(overview(entries, compat=self._plan.compat))
         task = Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected, exact=query.exact)
-        return _checked(replace(task, conversation=query.conversation(), setup=query.setup or {}))
+        more: dict[str, Any] = {"setup": query.setup or {}, "expected_calls": query.expected_calls}
+        task = replace(task, conversation=query.conversation(), **more)
+        return _checked(task, retrieved=self._plan.settings.open_domain)
 
     def everything(self, entries: Iterable[ApiEntry]) -> list[Binding]:
         """Every tool that has a name of its own, and then these APIs."""
@@ -153,34 +158,69 @@ class Resolver:
 def suite_tasks(plan: Plan, beside: Sequence[Binding] = ()) -> list[Task]:
     """Each case is offered the tools of its environment and those `beside` them, or those of them that it names."""
     assert plan.suite
-    settings, suite, overrides = plan.settings, load_suite(plan.suite), plan.overrides
+    settings, suite = plan.settings, load_suite(plan.suite)
     drawing = settings.task_split, settings.task_seed
     count = settings.task_cases and min(settings.task_cases, settings.limit or settings.task_cases)
     cases = [suite.ask(settings.question, *drawing)] if settings.question else suite.cases(count, *drawing)
     known: dict[str, Binding] = {}
     tasks = []
     for case in cases[: settings.limit]:
-        instance = Instance(_environment(suite, case))
-        own = [known.setdefault(repr(binding), binding) for binding in instance.bindings(CASE_SOURCE, overrides)]
-        for tool in filter(is_tool, instance.items):
-            close_tool(tool)
-        if twice := instance.actions.keys() & {binding.spec.name for binding in beside}:
-            raise InputError(f"--task: the suite and another source both offer {min(twice)}")
-        tools = [*own, *beside]
+        tools = _case_tools(suite, case, plan, beside, known)
         with prefixed(f"--task: case {case.id}"):
             try:
                 check_id(case.id)
             except ValueError as error:
                 raise InputError(str(error)) from None
-            if case.tools is not None:
-                tools = chosen_tools(case.tools, {each.spec.name: each for each in tools}, plan, known)
-            service, conversation = (
-                suite.service_of(case, (each.spec for each in tools)),
-                case.dialogue().conversation(),
-            )
-            task = Task(case.id, case.question, tuple(tools), case=case, conversation=conversation, service=service)
-            tasks.append(_checked(task))
+            task = Task(case.id, case.question, tools, case=case, conversation=case.dialogue().conversation())
+            tasks.append(_in_suite(task, suite, plan, known))
     return tasks
+
+
+def tasks_in_suite(queries: Iterable[Query], plan: Plan, source: str) -> list[Task]:
+    """Each query becomes a case of the suite. One without a `setup` takes that of the suite's first case."""
+    assert plan.suite
+    suite, beside, tasks = load_suite(plan.suite), named_bindings(plan), []
+    (first,) = suite.cases(1, plan.settings.task_split, plan.settings.task_seed)
+    known: dict[str, Binding] = {}
+    for query in queries:
+        with prefixed(f"{source}: query {query.query_id}"):
+            if query.api_list:
+                raise InputError("it has an api_list, and with --task a query has the suite's tools")
+            setup = first.setup if query.setup is None else query.setup
+            case = Case(
+                query.query, query.expected, setup=setup, id=query.query_id, exact=query.exact, tools=query.tools
+            )
+            task = Task(
+                case.id,
+                case.question,
+                _case_tools(suite, case, plan, beside, known),
+                case=case,
+                exact=case.exact,
+                conversation=query.conversation(),
+                expected_calls=query.expected_calls,
+            )
+            tasks.append(_in_suite(task, suite, plan, known))
+    return tasks
+
+
+def _case_tools(
+    suite: Suite, case: Case, plan: Plan, beside: Sequence[Binding], known: dict[str, Binding]
+) -> tuple[Binding, ...]:
+    instance = Instance(_environment(suite, case))
+    own = [known.setdefault(repr(binding), binding) for binding in instance.bindings(CASE_SOURCE, plan.overrides)]
+    for tool in filter(is_tool, instance.items):
+        close_tool(tool)
+    if twice := instance.actions.keys() & {binding.spec.name for binding in beside}:
+        raise InputError(f"--task: the suite and another source both offer {min(twice)}")
+    return (*own, *beside)
+
+
+def _in_suite(task: Task, suite: Suite, plan: Plan, known: dict[str, Binding]) -> Task:
+    """With only the tools that its case names, and the service that those use."""
+    tools = task.bindings
+    if task.case.tools is not None:
+        tools = tuple(chosen_tools(task.case.tools, {each.spec.name: each for each in tools}, plan, known))
+    return _checked(replace(task, bindings=tools, service=suite.service_of(task.case, (each.spec for each in tools))))
 
 
 def _environment(suite: Suite, case: Case) -> list[Any]:

@@ -22,7 +22,7 @@ from engine.models.plan import ModelPlan
 from engine.models.servers.vllm import adapter_rank
 from engine.reinforcement.output import RlFolder
 from engine.reinforcement.rollouts import Grower
-from engine.reinforcement.settings import EVAL_CASES, FULL_RATE, SUITE_CASES, UNUSED, RlSettings
+from engine.reinforcement.settings import EVAL_CASES, FULL_RATE, SUITE_CASES, RlSettings
 from engine.tasks.suite import load_suite
 from engine.training.plan import LearnerPlan, fitted_to, plan_card, reconciled
 
@@ -137,8 +137,6 @@ def make_plan(
 
 
 def _check_settings(settings: RlSettings) -> None:
-    if unused := settings.model_fields_set & UNUSED.keys():
-        raise InputError(f"--{min(unused)} is not a setting of rl; use {UNUSED[min(unused)]}")
     if not (settings.model_path and settings.output_dir):
         raise InputError("--model_path and --output_dir are needed")
     if (settings.forks or 0) >= settings.rollouts:
@@ -176,7 +174,7 @@ def _served_rank(settings: RlSettings, adapter: str | None) -> int:
 
 def _search_settings(settings: RlSettings) -> Settings:
     given: dict[str, Any] = settings.given(Settings) | {"task_split": settings.task_split, "seed": settings.seed}
-    if settings.task and not settings.task_cases:
+    if settings.task and not (settings.task_cases or settings.input_query_file):
         cases = load_suite(settings.task).drawn(SUITE_CASES, settings.task_split, settings.task_seed)
         given["task_cases"] = len(cases) or 1
     return Settings.model_construct(**{n: v for n, v in given.items() if n not in ("lora", "temperature")})
@@ -184,10 +182,10 @@ def _search_settings(settings: RlSettings) -> Settings:
 
 def _check_tasks(job: Job, *, judged: bool) -> None:
     plan = job.plan
-    scored = judged or plan.scorer or (plan.suite and load_suite(plan.suite).scorer)
+    scored = judged or plan.scorer or plan.suite_scorer
     for task in job.tasks:
         expected = (task.case.answer, task.case.state, task.case.steps) if task.case else (task.expected,)
-        if not scored and all(each is None for each in expected):
+        if not scored and all(each is None for each in (*expected, task.expected_calls)):
             raise InputError(f"nothing gives query {task.id} a reward; add `expected`, a --scorer or a judge")
     offered = [*(job.corpus.bindings if job.corpus else ()), *(each for task in job.tasks for each in task.bindings)]
     if names := unresettable(plan, offered):

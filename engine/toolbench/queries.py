@@ -15,6 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, f
 from engine.core.chat import Dialogue
 from engine.core.errors import InputError, validated
 from engine.core.files import read_object, read_records
+from engine.core.task import ExpectedCall
 
 MAX_FUNCTION_NAME = 64
 _RESERVED = frozenset({"from", "class", "return", "false", "true", "id", "and"})
@@ -22,6 +23,7 @@ _OTHER = re.compile(r"[^\u4e00-\u9fa5^a-zA-Z0-9]+")
 MAX_ID_BYTES = 128
 MAX_APIS = 2048
 MAX_PARAMETERS = 1024
+MAX_EXPECTED_CALLS = 256
 _NOT_IN_ID = re.compile(r'^\.|[/\\<>:"|?*]')
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 
@@ -95,6 +97,7 @@ class Query(Dialogue, Record):
     api_list: Annotated[list[ApiEntry], Field(max_length=MAX_APIS)] | None = None
     tools: Annotated[list[str | dict[str, Any]], Field(max_length=MAX_APIS)] | None = None
     expected: str | None = None
+    expected_calls: Annotated[tuple[ExpectedCall, ...], Field(max_length=MAX_EXPECTED_CALLS)] | None = None
     exact: bool = False
     setup: dict[str, Any] | None = None
 

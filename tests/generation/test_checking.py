@@ -1,0 +1,160 @@
+"""Queries for the user's own tools, and `--check`."""
+
+import json
+import runpy
+
+import pytest
+
+import engine
+from engine import Case, Suite, action
+from engine.api import generate
+from engine.core.errors import InputError, Outage
+from engine.data.preprocess import preprocess
+from tests.support import harbour
+from tests.support.authors import Author, offered, submitted, tool_directory
+from tests.support.processes import ROOT
+from tests.support.scripted import Script, answer, call, depth, reply, tide
+
+ROOMS = ROOT / "examples/rooms"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda model, **settings: generate(
+        **{"backbone_model": lambda: model, "output": tmp_path / "out", "local": True, "hold_out": 0} | settings
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda split="train": json.loads((tmp_path / f"out/{split}.json").read_text())
+
+
+@pytest.fixture
+def service(tmp_path):
+    with harbour.serving(runpy.run_path(str(ROOMS / "service.py"))["build"](tmp_path / "rooms.db")) as url:
+        (tmp_path / "suite.py").write_text((ROOMS / "suite.py").read_text().replace("http://127.0.0.1:8321", url))
+        yield f"{url}/openapi.json"
+
+
+class Booker:
+    """Writes three queries for each sample. It books rightly, books a room that is not there, or idles."""
+
+    def __init__(self):
+        self.searches, self.down = 0, False
+
+    async def complete(self, request):
+        if request.tools[0].name == "submit":
+            data = request.messages[-1].content.split("from this data: ")[1].split("\n")[0]
+            room, number = json.loads(data)["rooms"][3][0], request.session
+            texts = (f"Reserve {number} for Ops: {room}", f"Take case {number} in Atlantis", f"Do as you like {number}")
+            return submitted(*({"apis": ["book_room"], "query": text} for text in texts))
+        query, first = request.messages[1].content, len(request.messages) == 2
+        self.searches += first
+        if self.down:
+            raise Outage("the model is down")
+        if first and "like" not in query:
+            room = "Atlantis" if "Atlantis" in query else query.split("Ops: ")[1].split()[0]
+            return reply(call("list_bookings"), call("book_room", room=room, day="Monday", person="Ops"))
+        return answer()
+
+
+def test_every_source_is_sampled_and_infer_runs_the_queries(run, read, service, tmp_path):
+    sources = {"tools": [tide, depth], "openapi": service}
+    result = run(Author(), **sources, tool_root_dir=tool_directory(tmp_path / "t", 2, 2), num_samples=8, max_apis=4)
+    queries = read()
+    assert {name for query in queries for name in query.get("tools", ())} >= {"tide", "depth", "book_room"}
+    assert any("tools" in query and "api_list" in query for query in queries)
+    script = Script(*[answer()] * len(queries))
+    flags = {"backbone_model": lambda: script, "service_url": service, "local": True, "concurrency": 1}
+    engine.infer(input_query_file=tmp_path / "out/train.json", output=tmp_path / "run", **sources, **flags)
+    shown = [len(request.tools) - 1 for request in script.requests]
+    assert shown == [len(query.get("tools", ())) + len(query.get("api_list", ())) for query in queries] and result.ok
+
+
+def test_one_service_is_never_held_out_and_a_plain_name_may_stand_in_a_query(run, read):
+    class Sailor:
+        async def complete(self, request):
+            return submitted({"apis": offered(request)[:1], "query": f"{request.session}: tide, depth {request.seed}?"})
+
+    result = run(Sailor(), tools=[tide, depth], num_samples=3, hold_out=0.1)
+    assert (result.queries, result.warnings, result.held_out_tools) == ({"G1_instruction": 1, "train": 3}, [], [])
+    assert read()[0]["tools"] == ["tide", "depth"]
+
+
+def test_a_check_keeps_what_was_solved_as_tasks_that_can_be_scored_and_learned(run, read, service, tmp_path):
+    task, model = f"{tmp_path}/suite.py:ROOMS", Booker()
+    result = run(model, task=task, check=True, num_samples=2, hold_out=0.1)
+    assert result.ok and result.queries == {"G1_instruction": 1, "train": 2}
+    assert result.dropped_queries == {"it was not solved": 6}
+    assert "No call of book_room succeeded." in (tmp_path / "out/dropped.jsonl").read_text()
+    first, second = read()
+    booking = {"room": first["setup"]["rooms"][3][0], "day": "Monday", "person": "Ops"}
+    assert first["expected_calls"] == [{"name": "book_room", "arguments": booking}]
+
+    rows = preprocess(runs=tmp_path / "out/checked/train", dry_run=True)
+    assert (rows.trees, sum(rows.dropped_trees.values())) == (6, 4)
+    second["expected_calls"][0]["arguments"]["day"] = "Friday"
+    again = engine.infer([first, second], task=task, backbone_model=Booker, local=True, output=tmp_path / "run")
+    assert [record.solved for record in again.records] == [True, False]
+
+
+def test_a_check_resumes_takes_more_samples_and_forgets_other_queries(run, service, tmp_path):
+    settings, model = {"task": f"{tmp_path}/suite.py:ROOMS", "check": True}, Booker()
+    model.down = True
+    result = run(model, num_samples=1, **settings)
+    assert not result.ok and result.failed == {"the model is down": 3} and not (tmp_path / "out/train.json").exists()
+    model.down = False
+    assert run(model, num_samples=1, **settings).queries == {"train": 1} and model.searches == 6
+    assert run(model, num_samples=2, **settings).queries == {"train": 2} and model.searches == 9
+    assert run(model, num_samples=1, **settings).queries == {"train": 1}
+    assert len(list(tmp_path.glob("out/checked/train/trajectories/*"))) == 3
+
+
+def test_a_check_never_writes_to_a_service_that_nothing_resets(run, service, tmp_path):
+    with pytest.raises(InputError, match="--check would call book_room, which cannot be undone"):
+        run(Author(), openapi=service, check=True)
+    assert not (tmp_path / "out").exists()
+
+
+class Till:
+    @action(irreversible=False)
+    def pay(self, who: str, amount: float = 1) -> str:
+        return "paid"
+
+
+ANN, BOB = call("pay", who=" ann", amount=2), call("pay", who="Bob")
+TO_ANN = {"name": "pay", "arguments": {"who": "Ann", "amount": 2.0}}
+
+
+@pytest.mark.parametrize(
+    ("expected", "made", "reason"),
+    [
+        ([TO_ANN], [call("tide", port="Oban"), ANN], None),
+        ([{"name": "pay", "arguments": {}}, TO_ANN], [ANN, BOB], None),
+        ([{"name": "pay"}], [ANN, BOB], None),
+        ([TO_ANN], [BOB], 'No call of pay with {"who": "Ann", "amount": 2.0} succeeded.'),
+        ([TO_ANN], [ANN, ANN], "It also called pay, which makes a change."),
+        ([], [BOB], "It also called pay, which makes a change."),
+        ([{"name": "tide"}], [call("tide", port="Atlantis")], "No call of tide succeeded."),
+    ],
+)
+def test_expected_calls_must_succeed_and_be_the_only_changes(tmp_path, expected, made, reason):
+    script = Script(*map(reply, made), answer())
+    flags = {"tools": [tide, Till], "backbone_model": lambda: script, "local": True, "output": tmp_path}
+    (record,) = engine.infer([{"query": "Pay.", "expected_calls": expected}], **flags).records
+    assert (record.solved, record.score.reason) == (reason is None, reason)
+
+
+def test_a_suites_scorer_leaves_other_queries_alone_and_each_query_is_part_of_the_run(tmp_path):
+    class Strict:
+        def score(self, case, trajectory, state):
+            return 0
+
+    suite = Suite(draw=lambda dice, split: [Case("Own.")], environment=lambda case: Till(), scorer=Strict())
+    flags = {"task": suite, "backbone_model": lambda: Script(answer(), answer()), "local": True, "output": tmp_path}
+    assert engine.infer(["One.", {"query": "Two.", "expected": "done"}], **flags).summary["solved"] == 1
+    with pytest.raises(InputError, match="queries_and_api_docs was"):
+        engine.infer(["One.", "Three."], **flags)
+    with pytest.raises(InputError, match="query 0: expected_calls: no tool is named buy"):
+        engine.infer([{"query": "One.", "expected_calls": [{"name": "buy"}]}], **flags)
