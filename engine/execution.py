@@ -133,7 +133,9 @@ class _Hopeless(ToolgroveError):
     pass
 
 
-def run_items(executor: Executor, work: Work, items: Sequence[Any], report: Callable[[Any], Ending], done: int) -> bool:
+def run_items(
+    executor: Executor, work: Work, items: Sequence[Any], report: Callable[[Any], Ending], done: int, unit: str
+) -> bool:
     """Map with progress, after `done` items of an earlier start. Returns False if outages stopped it early."""
     outages, patience = 0, max(MAX_OUTAGES, 2 * (work.settings.num_thread or 0))
 
@@ -144,7 +146,7 @@ def run_items(executor: Executor, work: Work, items: Sequence[Any], report: Call
         if outages >= patience:
             raise _Hopeless
 
-    with suppress(_Hopeless), progress(done + len(items), done, hidden=work.settings.disable_tqdm) as show:
+    with suppress(_Hopeless), progress(done + len(items), done, hidden=work.settings.disable_tqdm, unit=unit) as show:
         if items:
             executor.map(work, items, watched)
     return outages < patience
@@ -169,7 +171,7 @@ def complete_all(
 
     secrets, part = plan.secrets(), settings.part(ExecutionSettings)
     work = Work(name=name, worker=partial(_completer, secrets), settings=part, model=plan, secrets=secrets)
-    run_items(executor, work, list(requests.items()), ended, done)
+    run_items(executor, work, list(requests.items()), ended, done, "requests")
     for key in unasked:
         report(key, Outage("not asked, as the model is down"))
 

@@ -18,7 +18,7 @@ from engine.inference.run_folder import TRAJECTORIES, RunFolder
 from engine.inference.sources import source_checker, unresettable
 from engine.tasks.expected_calls import successful_calls
 
-CHECKED = "checked"
+CHECKED, _GROUNDED = "checked", "engine.generation.grounding:Grounded"
 #: What a run's identity holds of its queries.
 _OF_THE_QUERIES = ("queries_and_api_docs", "conversations", "expected_calls", "api_files")
 
@@ -60,7 +60,7 @@ def check_queries(
                     calls = _solution(run.trajectory(record.query_id), query)
                     checked.splits.setdefault(split, []).append(query | {"expected_calls": calls})
                 else:
-                    detail = (record.score and record.score.reason) or "The search found no answer."
+                    detail = record.score and record.score.reason
                     entry = {"split": split, "query": query["query"], "reason": "it was not solved", "detail": detail}
                     checked.dropped.append(entry)
     return checked
@@ -72,8 +72,13 @@ def _resuming(settings: GenerationSettings, location: str, queries: Sequence[Jso
     stored = find_runs(location)[0] if RunFolder(location).ids_in(TRAJECTORIES) else None
     stale = bool(stored and any(stored.trajectory(key).query != texts.get(key) for key in stored.files))
     again = stale or settings.overwrite
-    unchanged = [*settings.unchanged, *_OF_THE_QUERIES]
-    return settings.for_search(output_answer_file=location, overwrite=again, forget_calls=again, unchanged=unchanged)
+    return settings.for_search(
+        output_answer_file=location,
+        overwrite=again,
+        forget_calls=again,
+        unchanged=[*settings.unchanged, *_OF_THE_QUERIES],
+        scorer=settings.scorer or _GROUNDED,
+    )
 
 
 def _solution(trajectory: Trajectory, query: Json) -> list[Json]:

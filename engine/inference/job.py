@@ -106,7 +106,7 @@ def run_job(
         bindings = {id(binding): binding for task in pending for binding in task.bindings}
         places = {key: place for place, key in enumerate(bindings)}
         items = [(replace(task, bindings=()), [places[id(each)] for each in task.bindings]) for task in pending]
-        if not run_items(executor, job.work(folder, list(bindings.values())), items, report, resumed):
+        if not run_items(executor, job.work(folder, list(bindings.values())), items, report, resumed, "queries"):
             # The queries that outages kept the run from are no misses of the model's.
             folder.save(QUERIES, {"query_ids": every_id, CUT_SHORT: True})
         check_claim()

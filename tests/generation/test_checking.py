@@ -38,7 +38,7 @@ def service(tmp_path):
 
 
 class Booker:
-    """Writes three queries for each sample. It books rightly, books a room that is not there, or idles."""
+    """Writes three queries for each sample. It books rightly, guesses the day, or idles."""
 
     def __init__(self):
         self.searches, self.down = 0, False
@@ -47,15 +47,14 @@ class Booker:
         if request.tools[0].name == "submit":
             data = request.messages[-1].content.split("from this data: ")[1].split("\n")[0]
             room, number = json.loads(data)["rooms"][3][0], request.session
-            texts = (f"Reserve {number} for Ops: {room}", f"Take case {number} in Atlantis", f"Do as you like {number}")
+            texts = (f"{room} {number} for Ops, Monday", f"{room} any day ({number}), Ops", f"Do as you like {number}")
             return submitted(*({"apis": ["book_room"], "query": text} for text in texts))
         query, first = request.messages[1].content, len(request.messages) == 2
         self.searches += first
         if self.down:
             raise Outage("the model is down")
         if first and "like" not in query:
-            room = "Atlantis" if "Atlantis" in query else query.split("Ops: ")[1].split()[0]
-            return reply(call("list_bookings"), call("book_room", room=room, day="Monday", person="Ops"))
+            return reply(call("list_bookings"), call("book_room", room=query.split()[0], day="Monday", person="Ops"))
         return answer()
 
 
@@ -87,7 +86,8 @@ def test_a_check_keeps_what_was_solved_as_tasks_that_can_be_scored_and_learned(r
     result = run(model, task=task, check=True, num_samples=2, hold_out=0.1)
     assert result.ok and result.queries == {"G1_instruction": 1, "train": 2}
     assert result.dropped_queries == {"it was not solved": 6}
-    assert "No call of book_room succeeded." in (tmp_path / "out/dropped.jsonl").read_text()
+    details = {json.loads(line)["detail"] for line in (tmp_path / "out/dropped.jsonl").read_text().splitlines()}
+    assert details == {"No call of book_room succeeded.", "The day of book_room is a guess."}
     first, second = read()
     booking = {"room": first["setup"]["rooms"][3][0], "day": "Monday", "person": "Ops"}
     assert first["expected_calls"] == [{"name": "book_room", "arguments": booking}]
