@@ -1,19 +1,19 @@
 """LangChain's tools as actions. Only code that holds such a tool imports this module, and so LangChain."""
 
 import copy
+import dis
 import inspect
 import json
-import typing
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, get_args
 
 import pydantic
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, BaseToolkit, InjectedToolCallId, Tool, ToolException, base
+from langchain_core.tools import BaseTool, BaseToolkit, InjectedToolCallId, StructuredTool, Tool, ToolException, base
 from langchain_core.utils.pydantic import get_fields, model_json_schema
 
 from engine.core.errors import InputError, ToolgroveError, one_line, private_name
@@ -62,8 +62,7 @@ class LangChainAction(Action):
 
     def __init__(self, tool: BaseTool) -> None:
         self.tool = tool
-        method = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
-        method = method or (tool._arun if _is_async(tool) else tool._run)
+        method = _method_of(tool)
         reads = (tool.metadata or {}).get("readOnlyHint") is True
         effect = effect_of(tool) or effect_of(method) or (Effect.READ if reads else Effect.IRREVERSIBLE)
         plain = tool.name.isidentifier() and tool.name != FINISH
@@ -84,6 +83,7 @@ class _Invoker(Function):
 
     def __init__(self, tool: BaseTool, name: str, effect: Effect) -> None:
         self._tool = tool
+        self._async = _is_async(tool)
         self._model: Any = None
         injected: Json = {}
         if isinstance(tool.args_schema, dict):
@@ -91,21 +91,22 @@ class _Invoker(Function):
         elif isinstance(tool, Tool) and tool.args_schema is None:
             schema = {"properties": tool.args, "required": list(tool.args)}
         else:
-            self._model = tool.get_input_schema()
+            self._model = tool.args_schema or base.create_schema_from_function(name, _method_of(tool))
             hints = base.get_all_basemodel_annotations(self._model)
-            injected = {key: hint for key, hint in hints.items() if _is_injected(hint) or hint is RunnableConfig}
+            injected = {key: hint for key, hint in hints.items() if _is_injected(hint) or _is_config(hint)}
             schema = _schema_without(self._model, injected)
         self._hidden = {each for key in injected for each in (key, get_fields(self._model)[key].alias)}
-        # These are in the function's signature, and need not be in its schema.
-        self._hidden |= getattr(tool, "_injected_args_keys", set())
         self._ids = [key for key, hint in injected.items() if _is_injected(hint, InjectedToolCallId)]
         self._lacking = ", ".join(
             key
             for key, hint in injected.items()
-            if key not in self._ids and hint is not RunnableConfig and _is_required(get_fields(self._model)[key])
+            if key not in self._ids and not _is_config(hint) and _is_required(get_fields(self._model)[key])
         )
         self.spec = ToolSpec(name, inspect.cleandoc(tool.description).strip(), parameters_of(schema), effect)
-        if "config" in self.spec.parameters["properties"] and hasattr(tool, "func") and not isinstance(tool, Tool):
+        offered = self.spec.parameters["properties"]
+        # These are in the function's signature, and need not be in its schema.
+        self._hidden |= set(getattr(tool, "_injected_args_keys", ())).difference(offered)
+        if "config" in offered and isinstance(tool, StructuredTool):
             raise ValueError("LangChain never passes on an argument named config; give it another name")
         if self._lacking:
             _note_once(f"Every call of {name} will fail, since nothing injects {self._lacking}. Give it a default.")
@@ -121,7 +122,7 @@ class _Invoker(Function):
         tool = self._tool
         needs_id = self._ids or "tool_call_id" in self._hidden or tool.handle_tool_error or tool.handle_validation_error
         call = {"type": "tool_call", "name": tool.name, "args": arguments, "id": call_id if needs_id else None}
-        return await observed(self._run_async if _is_async(tool) else self._run, {"call": copy.deepcopy(call)})
+        return await observed(self._run_async if self._async else self._run, {"call": copy.deepcopy(call)})
 
     def _problem(self, arguments: Json, call_id: str) -> str:
         if hidden := self._hidden & arguments.keys():
@@ -144,17 +145,31 @@ class _Invoker(Function):
         return _result(await self._tool.ainvoke(call))
 
 
+def _method_of(tool: BaseTool) -> Callable[..., Any]:
+    given = tool.func or tool.coroutine if isinstance(tool, StructuredTool | Tool) else None
+    return given or (tool._arun if _is_async(tool) else tool._run)
+
+
+def _is_config(hint: Any) -> bool:
+    return RunnableConfig in (hint, *get_args(hint))
+
+
 def _is_async(tool: BaseTool) -> bool:
-    """A subclass must have a `_run`, so it is its `_arun` that tells, unless that refuses or only calls `_run`."""
-    if hasattr(tool, "coroutine"):
-        return not getattr(tool, "func", None)
-    return {"_run", "NotImplementedError"}.isdisjoint(inspect.unwrap(type(tool)._arun).__code__.co_names)
+    """Whether it has no other way to run. A subclass must have a `_run`, which then only raises, or is empty."""
+    if isinstance(tool, StructuredTool | Tool):
+        return tool.func is None and tool.coroutine is not None
+    if type(tool)._arun is BaseTool._arun:
+        return False
+    steps = list(dis.get_instructions(inspect.unwrap(type(tool)._run)))
+    empty = all(step.argval is None for step in steps if step.opname.startswith(("LOAD_", "RETURN_")))
+    return empty or not any(step.opname.startswith("RETURN_") for step in steps)
 
 
 def _schema_without(model: Any, hidden: Json) -> Json:
     """LangChain's own schema for a model loses the fields' aliases and examples. A hidden type may have no schema."""
     if hidden and issubclass(model, pydantic.BaseModel):
-        model = pydantic.create_model(model.__name__, __base__=model, **dict.fromkeys(hidden, (typing.Any, None)))
+        untyped: Json = dict.fromkeys(hidden, (Any, None))
+        model = pydantic.create_model(model.__name__, __base__=model, **untyped)
     schema = {key: value for key, value in model_json_schema(model).items() if key != "description"}
     names = {get_fields(model)[key].alias or key for key in hidden}
     if names:

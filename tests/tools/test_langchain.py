@@ -186,16 +186,20 @@ class Sounder(BaseTool):
     def _run(self, port: str, config: RunnableConfig, run_manager: CallbackManagerForToolRun | None = None):
         return port
 
-    async def _arun(self, port: str):
-        raise NotImplementedError
+    async def _arun(self, port: str): ...
 
 
 class Waiter(Sounder):
-    def _run(self, port: str):
+    def _run(self, *args, **kwargs):
         raise NotImplementedError
 
     async def _arun(self, port: str):
         return port
+
+
+class Idler(Waiter):
+    def _run(self):
+        """Use `_arun`."""
 
 
 async def echo(port: str, type: str = ""):
@@ -211,6 +215,7 @@ DRAFT_7 = {"properties": {"port": {"$ref": "#/definitions/Port"}}, "definitions"
     [
         (Sounder(), "port"),
         (Waiter(), "port"),
+        (Idler(), "port"),
         (Sounder, "port"),
         (StructuredTool(name="old", func=lambda port, user: port, args_schema=Old), "port"),
         (StructuredTool(name="Sea level", func=lambda port: port, args_schema=DRAFT_7), "port"),

@@ -15,9 +15,9 @@ from engine.tools.listing import MAX_TOOLS
 #: Pages that bring no new tool.
 MAX_IDLE_PAGES = 100
 _FIRST_PAUSE, _LONGEST_PAUSE, _CANCEL_SECONDS = 0.05, 1.0, 1.0
-_TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+_TASKS: Json = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 _AS_SENT = "toolgrove/sent"
-_ANY_RESULT = TypeAdapter(Json)
+_ANY_RESULT: TypeAdapter[Any] = TypeAdapter(Json)
 _Request = types.Request[Json, str]
 
 
@@ -91,7 +91,7 @@ class Exchange:
     def __init__(self, client: Client, name: str, arguments: Json, *, as_task: bool) -> None:
         self.begun = False
         self._client = client
-        self._call = {"name": name, "arguments": arguments} | ({"task": {}} if as_task else {})
+        self._call: Json = {"name": name, "arguments": arguments} | ({"task": {}} if as_task else {})
         self._pause = _FIRST_PAUSE
 
     async def result(self) -> Json:
