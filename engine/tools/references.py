@@ -44,9 +44,9 @@ class References:
         file = self.uri if uri is None else uri
 
         def resolved(reference: str, base: str) -> str:
-            if base != file:
-                self._by_file[_join(base, reference)] = _join(file, reference)
-            return _join(base, reference)
+            if (address := _join(base, reference)) != _join(file, reference):
+                self._by_file[address] = _join(file, reference)
+            return address
 
         def copy(value: Any, base: str, under: str, depth: int) -> Any:
             if not isinstance(value, dict | list):
@@ -79,7 +79,7 @@ class References:
             try:
                 self._found[reference] = self._find(reference)
             except ValueError as error:
-                if reference not in self._by_file or self._by_file[reference] == reference:
+                if reference not in self._by_file:
                     name = reference.removeprefix(self.uri[: self.uri.rfind("/") + 1])
                     raise ValueError(f"$ref {name[:200]}: {error}") from None
                 self._found[reference] = self.lookup(self._by_file.pop(reference))

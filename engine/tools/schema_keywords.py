@@ -25,6 +25,8 @@ NOTES = ("description", "default", "examples", "readOnly", "nullable", "xml")
 _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+#: A grammar cannot hold larger ones, which are mostly the limits of a machine's types.
+_MAX_BOUND, _MAX_COUNT = 10**18, 1 << 31
 _TEXTS = ("format", "contentMediaType", "contentEncoding")
 _COMPOSED = ("$ref", "allOf", "anyOf", "oneOf")
 
@@ -83,7 +85,7 @@ def _read_numbers(schema: Schema, result: Schema) -> Schema:
         if isinstance(given.get(exclusive), bool) and given.pop(exclusive) and bound in given:
             given[exclusive] = given.pop(bound)
     for key, value in given.items():
-        if type(value) is int or (type(value) is float and math.isfinite(value)):
+        if type(value) in (int, float) and abs(value) < (_MAX_BOUND if key in _BOUNDS else _MAX_COUNT):
             if key in _BOUNDS:
                 result[key] = value
             elif value == int(value) and value >= (key == "multipleOf"):

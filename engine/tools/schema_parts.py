@@ -131,6 +131,9 @@ class Composer:
         if "required" in result:
             unsent = hidden.keys() | {name for name, schema in named if schema is False}
             result["required"] = [name for name in result["required"] if name not in unsent]
+            if result.get("additionalProperties") is False:
+                unlisted = {name: {} for name in result["required"] if name not in properties}
+                result["properties"] = result.get("properties", {}) | unlisted
         return result
 
     def _hides(self, schema: Any) -> bool:

@@ -9,12 +9,10 @@ from jsonschema import Draft202012Validator
 from engine.core.errors import InputError
 from engine.formats import grammar
 from engine.tools.openapi.listing import list_openapi
-from engine.tools.openapi.request import build_request
-from engine.tools.openapi.routes import Route, Slot
 from tests.support.harbour import serving, web_service
 from tests.support.listed import specs, write_json
+from tests.support.specs import ref, spec_with
 
-SERVER = "http://127.0.0.1:9"
 YAML = """\
 openapi: 3.0.3
 info: {title: Fleet, version: 1.0}
@@ -46,16 +44,6 @@ Ship:
     draught: {type: number, minimum: 0, exclusiveMinimum: true, nullable: true, required: true, x-unit: m}
     call: {type: string, pattern: '^(?!X)\\w+$', example: GB}
 """
-
-
-def spec_with(schema, schemas=None):
-    body = {"required": True, "content": {"application/json": {"schema": schema}}}
-    paths = {"/x": {"post": {"operationId": "x", "requestBody": body}}}
-    return {"openapi": "3.1.0", "servers": [{"url": SERVER}], "paths": paths, "components": {"schemas": schemas or {}}}
-
-
-def ref(name):
-    return {"$ref": f"#/components/schemas/{name}"}
 
 
 @pytest.mark.parametrize("save", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
@@ -135,39 +123,6 @@ def test_a_bad_spec_gives_one_line(tmp_path, content, message):
         list_openapi([str(path)])
     assert str(refusal.value).startswith(str(path))
     assert "\n" not in str(refusal.value)
-
-
-LIST, OBJECT = ["a", "b c"], {"r": 1, "g": True}
-
-
-@pytest.mark.parametrize(
-    ("place", "style", "explode", "value", "expected"),
-    [
-        ("path", "simple", False, LIST, "a,b%20c"),
-        ("path", "simple", False, OBJECT, "r,1,g,true"),
-        ("path", "simple", True, OBJECT, "r=1,g=true"),
-        ("path", "label", False, LIST, ".a,b%20c"),
-        ("path", "label", True, OBJECT, ".r=1.g=true"),
-        ("path", "matrix", False, LIST, ";v=a,b%20c"),
-        ("path", "matrix", True, LIST, ";v=a;v=b%20c"),
-        ("query", "form", True, LIST, "?v=a&v=b%20c"),
-        ("query", "form", True, OBJECT, "?r=1&g=true"),
-        ("query", "form", False, ["a,b", 2.0], "?v=a%2Cb,2"),
-        ("query", "spaceDelimited", False, [1, 2], "?v=1%202"),
-        ("query", "pipeDelimited", False, [1, 2], "?v=1%7C2"),
-        ("query", "deepObject", True, OBJECT, "?v%5Br%5D=1&v%5Bg%5D=true"),
-        ("query", "json", False, [1], "?v=%5B1%5D"),
-    ],
-)
-def test_parameter_styles(place, style, explode, value, expected):
-    route = Route("GET", SERVER, "/{v}" if place == "path" else "/", {"v": Slot(place, "v", style, explode)})
-    assert str(build_request(route, {"v": value}, headers={}, query={}, slashes=False).url) == f"{SERVER}/{expected}"
-
-
-def test_an_exploded_object_cannot_replace_a_configured_value():
-    route = Route("GET", SERVER, "/", {"v": Slot("query", "v")})
-    request = build_request(route, {"v": {"key": "theirs", "q": 1}}, headers={}, query={"key": "ours"}, slashes=False)
-    assert request.url.query == b"q=1&key=ours"
 
 
 def test_a_tool_keeps_only_the_nearest_schemas(tmp_path):

@@ -26,6 +26,8 @@ class Bodies:
     def add(self, body: RequestBody, arguments: Arguments) -> Body | None:
         """The fields of a plain object become arguments. Any other body is one argument."""
         content = {kind: Media.model_validate(self._follow(each)) for kind, each in self._follow(body.content).items()}
+        if not content and body.definition is not None:
+            content[JSON] = Media(schema=body.definition)
         if not content:
             return None
         declared = min(content, key=lambda kind: self._rank(kind, content[kind]))
@@ -58,20 +60,22 @@ class Bodies:
         """The schema of a value that is sent as it is. Where that is XML or the like, the model writes the text."""
         merged = self._composer.merged(schema)
         if not self._is_structured(schema):
-            return {"allOf": [schema]} | ({} if merged.keys() & {"type", "anyOf", "enum"} else {"type": "string"})
+            return {"allOf": [schema]} | (
+                {} if merged.keys() & {"type", "anyOf", "enum", "const"} else {"type": "string"}
+            )
         name = unquote(schema["$ref"].rpartition("/")[2]) if is_reference(schema) else None
         root = {"xml": {"name": name}} if name and "xml" in essence(media_type) and "xml" not in merged else {}
         return {"type": "string", "contentMediaType": media_type, "contentSchema": {"allOf": [schema]} | root}
 
     def _rank(self, declared: str, media: Media) -> tuple[bool, bool, int]:
         """JSON comes first, and then forms. One that says what it holds comes before one that does not."""
-        kind = essence(declared)
-        uploads = kind == MULTIPART and any(map(self._is_file, self._fields(media.definition).values()))
-        order = (is_json(kind) and "*" not in kind, uploads, kind == FORM, kind == MULTIPART)
+        kind, schema = essence(declared), media.definition
+        as_json = self._style(self._concrete(kind, schema), schema) == "json"
+        uploads = kind == MULTIPART and any(map(self._is_file, self._fields(schema).values()))
+        order = (as_json and is_json(kind) and "*" not in kind, uploads, kind == FORM, kind == MULTIPART)
         if any(order):
-            return False, not media.definition, order.index(True)
-        takes_json = "*" in kind and is_json(self._concrete(kind, media.definition))
-        return True, not takes_json, "*" in kind
+            return False, not schema, order.index(True)
+        return True, not as_json, "*" in kind or is_json(kind)
 
     def _concrete(self, declared: str, schema: Any) -> str:
         """The type itself, with its parameters, or one that is within a range."""

@@ -13,7 +13,7 @@ from engine.tools.openapi.bodies import Bodies
 from engine.tools.openapi.parts import Arguments, Media, Parameter, RequestBody, Server, offered
 from engine.tools.openapi.routes import SLOT, Route, Slot, is_json
 from engine.tools.openapi.schemas import RequestComposer
-from engine.tools.references import References, Schema
+from engine.tools.references import References, Schema, is_reference
 
 READS = ("GET", "HEAD", "QUERY")
 METHODS = ("get", "head", "post", "put", "patch", "delete", "query")
@@ -59,16 +59,17 @@ class Spec:
 
     def operations(self) -> Iterator[Operation]:
         for path, entry in (self._follow(self._document.get("paths")) or {}).items():
-            item = {} if path.startswith("x-") else self._follow(entry) or {}
+            item = {} if path.startswith("x-") else self._joined(entry)
             for key in filter(lambda key: key in item, (*METHODS, *map(str.upper, METHODS))):
-                yield Operation(key.upper(), path, self._follow(item[key]) or {}, item)
+                yield Operation(key.upper(), path, self._joined(item[key]), item)
 
     def description(self, operation: Operation) -> str:
         texts = []
         for key in ("summary", "description"):
             # Some specs refer to a file of Markdown here, which is no part of the spec.
             with suppress(ValueError):
-                texts.append(str(self._follow(operation.definition.get(key) or operation.item.get(key) or "")).strip())
+                text = self._follow(operation.definition.get(key) or operation.item.get(key))
+                texts += [text.strip()] if isinstance(text, str) else []
         return ("\n".join(dict.fromkeys(filter(None, texts))) or operation.labels[1])[:MAX_DESCRIPTION]
 
     def takes_keys(self, operation: Operation) -> bool:
@@ -104,6 +105,14 @@ class Spec:
         body = self._bodies.add(RequestBody.model_validate(request_body), arguments) if request_body else None
         route = Route(operation.method, server, path, arguments.slots, body)
         return route, self._converter.parameters({"properties": arguments.schemas, "required": arguments.required})
+
+    def _joined(self, entry: Any) -> dict[str, Any]:
+        """A path item or an operation. The parameters beside a `$ref` add to those that it leads to."""
+        found = self._follow(entry) or {}
+        if not (is_reference(entry) and "parameters" in entry):
+            return found
+        both = (self._follow(each.get("parameters")) or () for each in (self._follow({"$ref": entry["$ref"]}), entry))
+        return found | {"parameters": [parameter for listed in both for parameter in listed]}
 
     def _request(self, operation: Operation) -> tuple[list[Any], Any]:
         """The Parameter objects, and the Request Body object if there is one."""

@@ -56,7 +56,9 @@ class Media(Part):
 class RequestBody(Part):
     description: Any = None
     required: bool = False
-    content: dict[str, Any]
+    content: dict[str, Any] = {}
+    #: Swagger has the schema here, and no `content`.
+    definition: Any = Field(None, alias="schema")
 
 
 class Parameter(Styled):

@@ -103,8 +103,9 @@ def _content(body: Body, value: Any, part_headers: _Given) -> tuple[str, bytes]:
     if body.style == "multipart":
         return _multipart(body, fields, part_headers)
     text = _query([pair for slot, item in fields for pair in _form_pairs(slot, item)])
-    # The escapes so far are of UTF-8, and the media type may name another charset.
-    text = re.sub("(%[89A-F][0-9A-F])+", lambda found: quote(_encoded(unquote(found[0]), body.media_type)), text)
+    if "charset" in body.media_type.lower():
+        # The escapes so far are of UTF-8.
+        text = re.sub("(%[89A-F][0-9A-F])+", lambda found: quote(_encoded(unquote(found[0]), body.media_type)), text)
     return body.media_type, text.encode()
 
 

@@ -37,9 +37,8 @@ class Swagger(Spec):
             raise ValueError("it has a body parameter, and also formData or a second body")
         if not bodies:
             return others, None
-        if "schema" not in bodies[0]:
-            bodies[0] = bodies[0] | {"schema": bodies[0]}
-        return others, bodies[0] | {"content": {kind: {"schema": bodies[0]["schema"]} for kind in consumes or [JSON]}}
+        media = {"schema": bodies[0].get("schema", bodies[0])}
+        return others, bodies[0] | {"content": dict.fromkeys(consumes or [JSON], media)}
 
     def _form(self, fields: list[Any], consumes: list[str]) -> dict[str, Any]:
         """A file needs a multipart body, whatever the spec lists."""

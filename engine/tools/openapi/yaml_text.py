@@ -9,6 +9,7 @@ from yaml.constructor import ConstructorError
 from engine.tools.references import MAX_NESTING
 
 _TAG = "tag:yaml.org,2002:"
+_STRING = (["string"], ["string", "null"], ["null", "string"])
 
 
 class _Loader(yaml.CSafeLoader):
@@ -29,7 +30,8 @@ class _Loader(yaml.CSafeLoader):
         if isinstance(entries.get("required"), yaml.SequenceNode):
             names.append("required")
         kind = entries.get("type")
-        values = ("enum", "const", "default", "example") if kind and kind.value == "string" else ()
+        kinds = [each.value for each in (kind.value if isinstance(kind, yaml.SequenceNode) else [kind] if kind else [])]
+        values = ("enum", "const", "default", "example") if kinds in _STRING else ()
         for key in entries.keys() & {*names, *values}:
             entries[key] = _as_written(entries[key], nulls=key in names)
         if isinstance(variables := entries.get("variables"), yaml.MappingNode):
