@@ -4,12 +4,11 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ijson
 import yaml
 
 from engine.core.errors import InputError
@@ -17,9 +16,11 @@ from engine.core.folder import Folder, beside
 
 MAX_DATA_BYTES = 4 << 30
 MAX_YAML_BYTES = 1 << 20
-_GAP = re.compile(r"[\s\ufeff]*")
+MAX_RECORD_CHARACTERS = 1 << 28
+_GAP = re.compile(r"[\s\ufeff]+")
 _NOT_TEXT = re.compile(r"|~|null|true|false|[-+]?(0|[1-9]\d*)|[-+]?\d*\.\d*(e[-+]\d+)?", re.IGNORECASE)
-_BOM = b"\xef\xbb\xbf"
+#: Text is read in chunks. What lies within a token's length of the end of one may go on in the next.
+_CHUNK, _TOKEN = 1 << 20, 16
 
 
 @contextmanager
@@ -63,34 +64,61 @@ def read_records(path: str | Path) -> Iterator[Any]:
     yield from parse_records(read_text(path), path)
 
 
-def parse_records(text: str, path: object) -> Iterator[Any]:
+def stream_records(path: str) -> Iterator[Any]:
+    """The same records from a file of any size, with few of them in memory at a time."""
+    try:
+        with open(path, encoding="utf-8") as stream:
+            yield from parse_records("", path, stream.read)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: it is not UTF-8; save the file as UTF-8") from None
+
+
+def parse_records(text: str, path: object, read: Callable[[int], str] = lambda size: "") -> Iterator[Any]:
+    """`read` gives more of the text, if there is more."""
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+    position, line, column, in_array, after_item = 0, 0, 0, False, False
 
-    def skip(position: int) -> int:
-        gap = _GAP.match(text, position)
-        return gap.end() if gap else position
+    def place_of(index: int) -> tuple[int, int]:
+        lines = text.count("\n", 0, index)
+        return line + lines, index - text.rfind("\n", 0, index) - 1 + column * (not lines)
 
-    def refuse(cause: str, position: int) -> InputError:
-        place = json.JSONDecodeError(cause, text, position)
-        return InputError(f"{path}: line {place.lineno}, column {place.colno}: {cause}")
+    def refuse(cause: str, index: int) -> InputError:
+        return InputError(f"{path}: line {place_of(index)[0] + 1}, column {place_of(index)[1] + 1}: {cause}")
 
-    position, in_array = skip(0), False
-    while position < len(text):
-        if text[position] == ("]" if in_array else "["):
-            position, in_array = skip(position + 1), not in_array
-            continue
-        try:
-            value, end = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise refuse(f"not valid JSON: {error.msg.removesuffix(' at')}", error.pos) from None
-        except RecursionError:
-            raise refuse("the JSON is nested too deeply", position) from None
-        except ValueError as error:
-            raise refuse(str(error), position) from None
-        yield value
-        position = skip(end)
-        if in_array and text.startswith(",", position):
-            position = skip(position + 1)
+    def extended() -> bool:
+        """What is still to be read is at least doubled, so that a long record is not parsed often."""
+        nonlocal text, position, line, column
+        if not (more := read(max(_CHUNK, len(text) - position))):
+            return False
+        if len(text) - position > MAX_RECORD_CHARACTERS:
+            raise refuse(f"the record has over {MAX_RECORD_CHARACTERS:,} characters", position)
+        line, column = place_of(position)
+        text, position = text[position:] + more, 0
+        return True
+
+    while position < len(text) or extended():
+        if gap := _GAP.match(text, position):
+            position = gap.end()
+        elif text[position] == ("]" if in_array else "["):
+            position, in_array, after_item = position + 1, not in_array, False
+        elif in_array and after_item and text[position] == ",":
+            position, after_item = position + 1, False
+        else:
+            try:
+                value, end = decoder.raw_decode(text, position)
+            except json.JSONDecodeError as error:
+                if (error.msg.startswith("Unterminated") or len(text) - error.pos < _TOKEN) and extended():
+                    continue
+                raise refuse(f"not valid JSON: {error.msg.removesuffix(' at')}", error.pos) from None
+            except RecursionError:
+                raise refuse("the JSON is nested too deeply", position) from None
+            except ValueError as error:
+                raise refuse(str(error), position) from None
+            if len(text) - end >= _TOKEN or not extended():
+                position, after_item = end, True
+                yield value
     if in_array:
         raise refuse("not valid JSON: the array is not closed", position)
 
@@ -146,24 +174,3 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{path}: expected lines of `name: value`")
     return {str(key): item for key, item in (value or {}).items()}
-
-
-def stream_records(path: str) -> Iterator[Any]:
-    """The items of a JSON array or the lines of a JSON Lines file, with one of them in memory at a time."""
-    count = 0
-    try:
-        with open(path, "rb") as stream:
-            head = stream.read(4096)
-            start = len(head) - len(head.removeprefix(_BOM).lstrip())
-            if not head[start:] and len(head) < 4096:
-                return
-            stream.seek(start)
-            prefix = "item" if head[start:].startswith(b"[") else ""
-            for record in ijson.items(stream, prefix, multiple_values=True, use_float=True):
-                yield record
-                count += 1
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (ijson.JSONError, UnicodeDecodeError) as error:
-        cause = str(error).splitlines()[0][:120]
-        raise InputError(f"{path}: not valid JSON in UTF-8 after {count} entries: {cause}") from None

@@ -4,6 +4,7 @@ from itertools import groupby
 import pytest
 
 from engine.core.errors import InputError
+from engine.core.files import stream_records
 from engine.data.rows import Header, Pair, Row, read_header, read_pairs, read_rows
 from engine.formats.pack import load_pack
 
@@ -43,8 +44,19 @@ def test_pairs(saved):
 def test_a_row_is_given_before_the_rest_of_the_file_is_read(saved):
     rows = read_rows(saved(*LINES, *LINES[1:] * 5000, "{broken"))
     assert next(rows) == ROWS[0]
-    with pytest.raises(InputError, match="not valid JSON in UTF-8 after 15004 entries"):
+    with pytest.raises(InputError, match="line 15005, column 2: not valid JSON"):
         list(rows)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 40])
+def test_records_are_the_same_wherever_the_chunks_end(saved, monkeypatch, chunk):
+    monkeypatch.setattr("engine.core.files._CHUNK", chunk)
+    records = [{"a": 10**30, "b": ["\ud83d", "x" * 100, -1.5e-7, None]}, 12345.678, True]
+    for text in (json.dumps(records, indent=1), "\r\n\ufeff".join(map(json.dumps, records))):
+        assert list(stream_records(saved(text))) == records
+    for end, cause in (("{oops", "line 2, column 3002: not valid JSON"), ("[" * 100_000, "nested too deeply")):
+        with pytest.raises(InputError, match=cause):
+            list(stream_records(saved("[", "{}," * 1000 + end)))
 
 
 def test_conversations_in_other_wording_have_no_pack(saved):
