@@ -14,6 +14,7 @@ from engine.data.rows import Pair, Row
 from engine.data.settings import PreprocessSettings
 from engine.data.solutions import Dropped, Remark
 from engine.data.summary import Summary
+from engine.tools.settings import SourceSettings
 
 
 def register(commands: Any) -> None:
@@ -35,6 +36,8 @@ def _report(summary: Summary, settings: PreprocessSettings, *, as_json: bool) ->
     lines = summary.lines()
     if settings.compat and not settings.prompt_pack:
         lines.append("Two sentences of the system text are ours; `toolgrove format import` gives ToolBench's.")
+    if not (settings.task or settings.data_path) and any(settings.given(SourceSettings).values()):
+        lines.append("A run has recorded its tools, so the sources of tools were not used.")
     lines.append("A dry run: nothing is written" if settings.dry_run else f"Written: {settings.output_file}")
     note(*lines)
     if as_json:

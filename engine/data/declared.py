@@ -27,8 +27,7 @@ _PYTHON_TYPES = {
 }
 _REMARK = re.compile(r",\s*+(?:optional\b|default\b\s*+=?(?P<default>.*))", re.IGNORECASE)
 _KEPT_NULLS = ("default", "const", "example", "examples")
-_GAP = re.compile(r"[\s,]*+")
-_LIST = re.compile(r"<tools>\s*+(?=[\[{])")
+_GAP = re.compile(r"(?:[\s,]|\\n)*+")
 _SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?])(?=[\sA-Z])")
 _ABOUT_TAGS = re.compile(
     r"</?tool(?:s|_call|_response)>|function.calling AI|call one or more functions|values to plug|\A# Tools\s*\Z"
@@ -37,41 +36,29 @@ _ABOUT_TAGS = re.compile(
 )
 
 
-def values_in(text: str, position: int = 0) -> tuple[list[Any], int]:
-    """The JSON objects that follow one another from `position`, alone or in lists, and their end. Raises ValueError."""
-    values: list[Any] = []
-    while (gap := _GAP.match(text, position)) and text.startswith(("[", "{"), position := gap.end()):
-        value = read_literal(text[position : (position := literal_end(text, position))])
-        values += value if isinstance(value, list) else [value]
-    return values, position
-
-
 def listed(value: Any) -> list[Any]:
-    """The items of a list, of one object, or of the JSON text of either. Raises ValueError."""
+    """The items of a list, of one object, or of JSON text that has any number of either. Raises ValueError."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [] if value is None else [value]
-    values, end = values_in(value)
-    if value[end:] not in ("", "null"):
+    items, start = [], 0
+    while (gap := _GAP.match(value, start)) and value.startswith(("[", "{"), start := gap.end()):
+        end = literal_end(value, start)
+        items += listed(read_literal(value[start:end]))
+        start = end
+    if value[start:] not in ("", "null"):
         raise ValueError("expected a JSON list")
-    return values
+    return items
 
 
-def split_system(text: str) -> tuple[str, list[Any]]:
-    """A system text without its `<tools>` and what it says about tags, and those tools. Raises ValueError.
+def split_system(text: str) -> tuple[str, str]:
+    """A system text without its `<tools>` and what it says about tags, and the text of those tools.
 
     The model's own format lists the tools again, and may ask for calls in another form.
     """
-    if not (found := _LIST.search(text)):
-        return text, []
-    tools, end = values_in(text, found.end())
-    if not text.startswith("</tools>", end):
-        raise ValueError("the list in <tools> is not followed by </tools>")
-    after = text[end + len("</tools>") :]
-    if "</tool_call>" in after:
-        before, _, rest = after.rpartition("</tool_call>")
-        parts = [text[: found.start()], before.rpartition("<tool_call>")[0], rest]
-    else:
-        parts = [text[: found.start()], after]
+    if not (block := _block(text, "tools")):
+        return text, ""
+    before, tools, after = block
+    parts = [before, example[0], example[2]] if (example := _block(after, "tool_call")) else [before, after]
     kept = []
     for number, part in enumerate(parts, 1):
         sentences = _SENTENCE_END.split(part.rstrip())
@@ -79,6 +66,14 @@ def split_system(text: str) -> tuple[str, list[Any]]:
             sentences.pop()
         kept.append("".join(each for each in sentences if not _ABOUT_TAGS.search(each)).strip())
     return "\n".join(filter(None, kept)), tools
+
+
+def _block(text: str, tag: str) -> tuple[str, str, str] | None:
+    """What is before, in and after the first pair of these tags that holds JSON."""
+    if not (found := re.search(rf"<{tag}>{_GAP.pattern}(?=[\[{{])", text)):
+        return None
+    body, closed, after = text[found.end() :].partition(f"</{tag}>")
+    return (text[: found.start()], body, after) if closed else None
 
 
 def is_padded(value: Any) -> bool:

@@ -10,7 +10,7 @@ from engine.core.calls import flaw
 from engine.core.errors import InputError, one_line
 from engine.core.literals import dump, encodable
 from engine.core.model import Call, Message, Request, assistant
-from engine.core.tools import Code, ToolSpec, unwrapped
+from engine.core.tools import FINISH, Code, ToolSpec, unwrapped
 from engine.core.trajectory import INVENTED_NAME, Trajectory, TreeRow
 from engine.data.rows import Header, Pair, Row, digest
 from engine.data.solutions import Dropped, Remark, Solution, Turn
@@ -119,9 +119,10 @@ class Steps(ABC):
     def _unfit(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
         if not reply.calls:
             return "the reply makes no call"
-        return (
-            flaw(reply.calls, tools) or flaw(self._pack.written(reply).calls, tools) or self._unwritable(reply, tools)
-        )
+        written = self._pack.written(reply).calls
+        if self._pack.own and len(written) > 1 and any(call.name == FINISH for call in written):
+            return "the reply calls Finish beside other functions"
+        return flaw(reply.calls, tools) or flaw(written, tools) or self._unwritable(reply, tools)
 
     @abstractmethod
     def _unwritable(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
@@ -174,10 +175,9 @@ class Examples(Steps):
         except InputError as error:
             yield Dropped(place, "the chat template refuses the conversation", one_line(error))
             return
-        tree, texts = (
-            digest(solution.query, dump([tool.name for tool in solution.tools])),
-            list(map(self._text, replies)),
-        )
+        # The steps of one conversation can be separate records of a data set, each with the tools that it had so far.
+        tree = digest(solution.query, dump([tool.name for tool in solution.tools if solution.query_id]))
+        texts = list(map(self._text, replies))
         if len(texts) == 1:
             yield Row(id=place, tree=tree, prompt=prompt, reply=texts[0])
         elif texts[0] != texts[1]:

@@ -53,7 +53,7 @@ class Exports(Steps):
     def _remove(self, messages: list[Message | None], turn: Turn, tools: Sequence[ToolSpec]) -> None:
         index, calls = len(turn.history), turn.reply.calls
         invalid = {place for place, call in enumerate(calls) if self._unfit(replace(turn.reply, calls=(call,)), tools)}
-        if not invalid <= turn.refused:
+        if calls and not (invalid and invalid <= turn.refused):
             del messages[index:]
             return
         valid = tuple(call for place, call in enumerate(calls) if place not in invalid)

@@ -1,7 +1,7 @@
 """Turn the conversations of a data set into solutions, in the words that `infer` will use with the trained model."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -35,8 +35,15 @@ class DataSet:
 
     def _chats(self) -> Iterator[tuple[str, Chat | Unreadable]]:
         for path in self._paths:
+            number = 0
             for number, record in enumerate(stream_rows(path), 1):
-                yield f"{path}: entry {number}", _read(record, self._named)
+                try:
+                    chat: Chat | Unreadable = read_chat(record, self._named)
+                except Unreadable as error:
+                    chat = error
+                yield f"{path}: entry {number}", chat
+            if not number:
+                raise InputError(f"{path}: the file holds no rows")
 
     def _readable(self) -> Iterator[Chat]:
         return (chat for _, chat in self._chats() if isinstance(chat, Chat))
@@ -76,13 +83,6 @@ class DataSet:
                 yield _solution(place, chat, pack)
 
 
-def _read(record: Any, named: Mapping[str, ToolSpec]) -> Chat | Unreadable:
-    try:
-        return read_chat(record, named)
-    except Unreadable as error:
-        return error
-
-
 def _finishes(chat: Chat) -> bool:
     return any(tool.name == FINISH for tool in chat.tools)
 
@@ -105,18 +105,20 @@ def _solution(place: str, chat: Chat, pack: Pack) -> Solution:
             dropped.append(Dropped(place, "the reply is empty"))
         else:
             # A rejected text may be a malformed call, and in a model's own protocol it can stay one.
-            rejected = chat.rejected if pack.own else chat.rejected and _as_stored(chat.rejected)
-            turns.append(Turn((*system, *messages[:index]), _as_stored(reply), rejected=rejected))
-    query = "".join(message.content or "" for message in chat.messages[asked : asked + 1])
+            rejected = chat.rejected if pack.own else chat.rejected and _as_stored(chat.rejected, index)
+            turns.append(Turn((*system, *messages[:index]), _as_stored(reply, index), rejected=rejected))
+    query = "\n".join([chat.system, *(message.content or "" for message in chat.messages[asked : asked + 1])])
     tools = pack.offer([tool for tool in chat.tools if tool.name != FINISH])
     return Solution(
         place=place, query_id="", query=query, tools=tools, turns=tuple(turns), passed=None, left_out=tuple(dropped)
     )
 
 
-def _as_stored(reply: Message) -> Message:
+def _as_stored(reply: Message, index: int) -> Message:
     """A tree stores every answer as a call of Finish."""
-    return reply if reply.calls else replace(reply, content=None, calls=(answering(reply.content or ""),))
+    if reply.calls:
+        return reply
+    return replace(reply, content=None, calls=(replace(answering(reply.content or ""), id=f"done{index:05}"),))
 
 
 def _in_protocol(message: Message, pack: Pack, finishes: bool) -> Message:

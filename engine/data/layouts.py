@@ -33,6 +33,7 @@ _ID = re.compile(r"[A-Za-z0-9]{9}")
 # Hermes's own data has a backslash and an n where it means a line break.
 _SPELT_BREAK = re.compile(r"(?<=<tool_call>)\\n|\\n(?=</tool_call>)")
 _RESULT = "<tool_response>"
+_MAX_CALLS = 1024
 
 
 class Unreadable(Exception):
@@ -68,7 +69,9 @@ def _failing(reason: str, place: str = "") -> Iterator[None]:
 
 
 def _first(record: Json, *keys: str) -> Any:
-    return next((record[key] for key in keys if record.get(key) not in (None, "", [])), None)
+    """The first value that is not missing, as which a data frame writes NaN."""
+    values = (record.get(key) for key in keys)
+    return next((value for value in values if value not in (None, "", []) and value == value), None)
 
 
 def _objects(value: Any) -> list[Any]:
@@ -140,7 +143,7 @@ def _turns(record: Json) -> tuple[list[Any], int, list[Any] | None]:
 def _tools(record: Json, system: str, named: Mapping[str, ToolSpec]) -> tuple[str, tuple[ToolSpec, ...]]:
     system, declared = split_system(system)
     found: dict[str, ToolSpec] = {}
-    for each in _objects(_first(record, "tools", "functions")) or declared:
+    for each in _objects(_first(record, "tools", "functions")) or listed(declared):
         if isinstance(each, str) and each not in named:
             raise ValueError(f"no source of tools gives {each[:80]}")
         tool = named[each] if isinstance(each, str) else read_tool(each)
@@ -150,10 +153,11 @@ def _tools(record: Json, system: str, named: Mapping[str, ToolSpec]) -> tuple[st
 
 
 def _role(turn: Any) -> str:
-    name = str(_first(turn, "role", "from")) if isinstance(turn, dict) else "None"
-    if name.strip().lower() not in _ROLES:
+    name = _first(turn, "role", "from") if isinstance(turn, dict) else None
+    name = name.strip().lower() if isinstance(name, str) else ""
+    if name not in _ROLES:
         raise Unreadable("a turn has no known role", name[:80])
-    return _ROLES[name.strip().lower()]
+    return _ROLES[name]
 
 
 def _texts(content: Any, *, data: bool = False) -> tuple[str, str]:
@@ -188,9 +192,11 @@ class _Reader:
                     weight = _first(turn, "weight", "loss_weight", "loss", "train")
                     self._reply(turn, content, role == "calls", index >= given and weight not in (0, "0", "0.0"))
                     continue
-                text = _texts(turn.get("content", content) if content is None else content, data=role == "tool")[0]
+                text = _texts([] if turn.get("content") == [] and role == "tool" else content, data=role == "tool")[0]
                 if role == "tool" or (role == "user" and self._waiting and text.lstrip().startswith(_RESULT)):
                     self._results(turn, text, last=all(_role(each) != "tool" for each in turns[index + 1 : index + 2]))
+                elif role == "user" and not text.strip():
+                    raise Unreadable("a user's turn is empty", f"turn {index + 1}")
                 else:
                     self.messages.append(Message("user" if role == "user" else "system", text))
 
@@ -221,6 +227,8 @@ class _Reader:
         else:
             self._waiting = []
         self._waiting += [(call.id, replace(call, id=self._new_id(call.id))) for call in calls]
+        if len(self._waiting) > _MAX_CALLS:
+            raise Unreadable(f"a reply has over {_MAX_CALLS:,} calls")
         self.learned += [len(self.messages)] * learned
         self.messages.append(replace(reply, calls=tuple(call for _, call in self._waiting)))
 

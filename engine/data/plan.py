@@ -8,7 +8,7 @@ from engine.core.errors import InputError
 from engine.data.settings import PreprocessSettings
 from engine.data.solutions import Solution, TreeFolder, system_of
 from engine.formats.pack import Pack, names_finish
-from engine.inference.plan import Plan, Settings
+from engine.inference.plan import Plan, Settings, plan_run
 from engine.inference.sources import plan_tools
 from engine.models.checkpoint import placed
 from engine.models.plan import plan_prompts
@@ -30,7 +30,7 @@ def run_settings(settings: PreprocessSettings) -> Settings:
 
 def plan_rows(settings: PreprocessSettings, folders: Sequence[TreeFolder]) -> Plan:
     run = run_settings(settings)
-    unsettled = plan_tools(run.model_copy(update=_format_of_runs(folders, run)))
+    unsettled = (plan_tools if settings.task else plan_run)(run.model_copy(update=_format_of_runs(folders, run)))
     plan = unsettled.with_model(plan_prompts)
     pack, found = plan.pack, {folder.protocol for folder in folders if settings.layout == "rows"}
     if run.protocol == unsettled.pack.protocol == "auto" and "finish" in found:

@@ -25,7 +25,6 @@ from engine.data.summary import Summary
 from engine.inference.sources import named_bindings, plan_tools
 from engine.models.settings import ModelSettings
 from engine.toolbench.conversations import array_text
-from engine.tools.settings import SourceSettings
 
 _OF_SEARCHES = ("method", "only_passed", "keep_failed", "pass_rate_file", "scorer", "drop_hints", "compat")
 
@@ -86,10 +85,6 @@ def _check(settings: PreprocessSettings) -> None:
         raise InputError(f"--{unused} is for searched trees, and not for --data")
     if task and bool(folders) != settings.pairs:
         raise InputError("with --task, --pairs and --runs go together: the runs give the failed steps")
-    if not (task or data) and any(settings.given(SourceSettings).values()):
-        raise InputError(
-            "a run has recorded its tools; --tools, --openapi, --mcp and --sources go with --data or --task"
-        )
     if not (settings.output_file or settings.dry_run):
         raise InputError("--output is needed, or else --dry_run")
     if "://" in (settings.output_file or ""):

@@ -64,7 +64,10 @@ class Turn:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Solution:
-    """`passed` is a scorer's or a judge's word, where there is one. `tree` is the search that found it, if one did."""
+    """`passed` is a scorer's or a judge's word, where there is one. `tree` is the search that found it, if one did.
+
+    A data set's conversation has no `query_id`. Its `query` is its system text and the user's first turn.
+    """
 
     place: str
     query_id: str

@@ -16,7 +16,9 @@ def is_toolllama(record: dict[str, Any]) -> bool:
     turns = record.get("conversations")
     if record.get("tools") or not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         return False
-    replies = (str(turn.get("value")) for turn in turns if turn.get("from") == "assistant")
+    replies = (
+        turn["value"] for turn in turns if turn.get("from") == "assistant" and isinstance(turn.get("value"), str)
+    )
     return all(turn.get("from") in _ROLES for turn in turns) and any(map(_STEP.match, replies))
 
 

@@ -141,6 +141,9 @@ def start_learner(plan: LearnerPlan, steps: int, *, dropout: bool) -> "Learner":
         raise InputError(f"{plan.output.name}: a worker cannot see it; --output_dir must be shared by all nodes")
     # DeepSpeed reads this as it is imported.
     os.environ["DS_ACCELERATOR"] = "cpu" if dist.get_backend() == "gloo" else "cuda"
+    # A forked worker has imported torch before Ray set this.
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        torch.set_num_threads(int(threads) or 1)
     from engine.training.learner import Learner
 
     return Learner(plan, steps, dropout=dropout)

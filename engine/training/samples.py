@@ -43,11 +43,15 @@ class Encoder:
             raise InputError(f"{path}: the tokenizer has no end token, so a reply could never end")
         if not self.tokenizer.hf.is_fast:
             raise InputError(f"{path}: the tokenizer gives no offsets; add its tokenizer.json")
-        self._native = Native(load_pack(), FormatOptions(template=self.tokenizer)) if format == "native" else None
+        self._format = format
+
+    @functools.cached_property
+    def _native(self) -> Native:
+        return Native(load_pack(), FormatOptions(template=self.tokenizer))
 
     def _ended(self, reply: str) -> tuple[str, int]:
         """The reply up to its end token, and that token. A chat template may have one of its own."""
-        ending = self._native.ending(reply) if self._native else ""
+        ending = self._native.ending(reply) if self._format == "native" else ""
         if (token := self.tokenizer.added_tokens.get(marker := ending.lstrip())) is None:
             return reply, self._end
         return reply + ending.removesuffix(marker), token

@@ -159,6 +159,7 @@ def test_all_that_is_left_out_is_counted_and_has_a_place(imported, tmp_path):
         "a turn cannot be read": plain([ASK, says("assistant", "<tool_call>tide Brest</tool_call>")]),
         "a result answers no call": plain([ASK, calls(TIDE), result(2, TIDE, "06:10"), TOLD]),
         "its tools cannot be read": {"messages": [ASK, TOLD], "tools": "[{"},
+        "a user's turn is empty": plain([says("user", None), TOLD]),
         "it has no reply to learn from": plain([ASK]),
         "it has over 2,048 turns": plain([ASK, TOLD] * 1025),
         "it is a preference among rows": {"prompt": "Hi", "chosen": "Hello", "rejected": "No"},
@@ -227,8 +228,9 @@ def test_xlam_s_parameters_become_json_schema(given, schema, required, name):
 def test_a_system_text_keeps_all_but_its_tools_and_what_it_says_about_tags():
     lines = "\n".join(map(json.dumps, TOOLS))
     text = f"Be brief.\n\n# Tools\n\nSee the <tools></tools> tags:\n<tools>\n{lines}\n</tools>\n\nNever guess."
-    assert split_system(text) == ("Be brief.\nNever guess.", TOOLS)
-    assert split_system("Say <tools> twice.") == ("Say <tools> twice.", [])
+    assert split_system(text) == ("Be brief.\nNever guess.", lines + "\n")
+    assert split_system("<tools>[]</tools> Call within <tool_call></tool_call> tags. Be kind.") == ("Be kind.", "[]")
+    assert split_system("Say <tools> twice.") == ("Say <tools> twice.", "")
 
 
 @pytest.mark.parametrize(

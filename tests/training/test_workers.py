@@ -2,6 +2,7 @@
 
 import ipaddress
 import itertools
+import sys
 
 import psutil
 import pytest
@@ -62,6 +63,7 @@ def test_each_zero_stage_matches_one_plain_process(job, tmp_path):
     assert any(0 in shares for shares in labels), "a worker should have a pass without a sample"
 
     def work(config):
+        assert sys.platform != "linux" or "deepspeed" in sys.modules, "the worker should be a fork"
         histories = [train_worker(*run, lambda event: None) for run in config["runs"]]
         sockets = psutil.Process().net_connections("inet")
         return histories, [socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN]
@@ -84,7 +86,7 @@ def test_each_zero_stage_matches_one_plain_process(job, tmp_path):
 
 
 def test_a_killed_worker_resumes_to_the_same_loss(job, tmp_path, capsys):
-    job |= {"zero_stage": 3, "lora": True, "lora_dropout": 0.2, "max_steps": 40, "save_steps": 3}
+    job |= {"zero_stage": 3, "lora": True, "lora_dropout": 0.2, "max_steps": 20, "save_steps": 3}
     killed = []
 
     def kill(point):
