@@ -1,8 +1,9 @@
 """The embedded Ray's workers are forks of a process that has already imported Ray's libraries and ours.
 
 A job starts up to seven workers, and each would spend seconds on the same imports. A second server, forked from the
-first, imports torch and transformers for the model's replicas while Ray and Serve start. Both only save time: a worker
-that no server answers for starts in Ray's own way.
+first, imports torch and transformers for the model's replicas while Ray and Serve start. A third does so for Ray Train's
+processes, once the first of them is asked for. All only save time: a worker that no server answers for starts in Ray's
+own way.
 """
 
 import gc
@@ -22,11 +23,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from engine.cluster import fork_client
-from engine.cluster.ray_internals import SERVE_ACTORS, forget_authentication
+from engine.cluster.ray_internals import SERVE_ACTORS, forget_authentication, training_variables
 from engine.core.options import environment
 
-_MODEL_SERVER = "TOOLGROVE_MODEL_FORK_SERVER"
+_MODEL_SERVER, _TRAINING_SERVER = "TOOLGROVE_MODEL_FORK_SERVER", "TOOLGROVE_TRAINING_FORK_SERVER"
 _FOR_MODELS = ("engine.models.local.runtime", "engine.models.local.loading", "transformers.modeling_layers")
+_FOR_TRAINING = ("ray.train.torch", "engine.cluster.training", "engine.training.learner")
 _FOR_OTHERS = ("ray.data", "engine.cluster.services")
 # The package comes from where this process has it. The collector need not look at what imports make.
 _START = (
@@ -43,7 +45,7 @@ def fork_servers(variables: dict[str, str], *, model: bool) -> Iterator[list[str
         return
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="toolgrove-"))
-        paths = [f"{folder}/{name}" for name in ("workers", "model")[: 1 + model]]
+        paths = [f"{folder}/{name}" for name in ("workers", "training", "model")[: 2 + model]]
         with ExitStack() as ours, suppress(OSError):
             listeners = [ours.enter_context(socket.create_server(path, family=socket.AF_UNIX)) for path in paths]
             numbers = [listener.fileno() for listener in listeners]
@@ -59,7 +61,7 @@ def fork_servers(variables: dict[str, str], *, model: bool) -> Iterator[list[str
             )
             stack.enter_context(server)
             stack.callback(os.killpg, server.pid, signal.SIGKILL)
-        stack.enter_context(environment(**{_MODEL_SERVER: paths[1]} if model else {}))
+        stack.enter_context(environment(**dict(zip((_TRAINING_SERVER, _MODEL_SERVER), paths[1:], strict=False))))
         yield ["-I", "-S", fork_client.__file__, paths[0]]
 
 
@@ -68,16 +70,28 @@ def model_variables() -> dict[str, str]:
     return {fork_client.SERVER: os.environ[_MODEL_SERVER]} if _MODEL_SERVER in os.environ else {}
 
 
-def serve(usual: int, model: int | None = None) -> None:
+@contextmanager
+def forked_training() -> Iterator[None]:
+    """Ray Train's processes that start within this have torch and DeepSpeed imported. They must need no GPU."""
+    if not (server := os.environ.get(_TRAINING_SERVER)):
+        yield
+        return
+    with training_variables({fork_client.SERVER: server}):
+        yield
+
+
+def serve(usual: int, training: int, model: int | None = None) -> None:
     """Takes listening sockets. The servers end when their standard input does, which is when the driver has."""
     _import([*SERVE_ACTORS, "engine.cluster.deployments"])
-    if model is not None and not os.fork():
-        os.close(usual)
-        _fork_workers(model, _FOR_MODELS)
-    else:
-        if model is not None:
-            os.close(model)
-        _fork_workers(usual, _FOR_OTHERS)
+    modules = {usual: _FOR_OTHERS, training: _FOR_TRAINING} | ({} if model is None else {model: _FOR_MODELS})
+    own = next((number for number in modules if number != usual and not os.fork()), usual)
+    for number in modules.keys() - {own}:
+        os.close(number)
+    if own == training:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        if sys.stdin in select.select([own, sys.stdin], [], [])[0]:
+            os._exit(0)
+    _fork_workers(own, modules[own])
 
 
 def _import(modules: Iterable[str]) -> None:

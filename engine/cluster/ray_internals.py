@@ -145,6 +145,13 @@ def loopback_torch_config(folder: str, timeout: int) -> Any:
     return own(timeout_s=timeout)
 
 
+def training_variables(variables: dict[str, str]) -> AbstractContextManager[None]:
+    """Add to the runtime environment of Ray Train's controller, which the actors that it starts inherit."""
+    trainer, name = importlib.import_module("ray.train.v2.api.data_parallel_trainer"), "get_env_vars_to_propagate"
+    usual = _name("ray.train.v2._internal.constants", name)
+    return _replaced(trainer, name, lambda: usual() | variables)
+
+
 def _join(backend: str, store: str, timeout: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     _name("ray.train.torch.config", "_set_torch_distributed_env_vars")()

@@ -4,7 +4,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, prepare_model
 from ray.util.placement_group import PlacementGroup
 from ray.util.queue import Queue
 
+from engine.cluster.forking import forked_training
 from engine.cluster.ray_internals import loopback_torch_config
 from engine.cluster.session import (
     awaited_device,
@@ -63,7 +64,8 @@ class Workers:
                 ),
                 run_config=ray.train.RunConfig(storage_path=scratch),
             )
-            return trainer.fit().return_value
+            with nullcontext() if self._gpu else forked_training():
+                return trainer.fit().return_value
 
     def fit(self, work: Callable[[Emit], list[LogPoint]], emit: Emit, max_restarts: int) -> list[LogPoint]:
         """Restarts are counted here, because Ray Train's own would also repeat a bad setting or a diverged run."""
