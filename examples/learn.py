@@ -23,15 +23,15 @@ def learn(given: argparse.Namespace) -> dict[str, Run]:
     rows, pairs, sft, dpo = (folder / name for name in ("rows.jsonl", "pairs.jsonl", "sft", "dpo"))
 
     def tune(recipe: str, model: str | Path, data: Path, output: Path) -> None:
-        train(config=RECIPES / recipe, model_name_or_path=model, data_path=data, output_dir=output, local=given.local)
+        train(config=RECIPES / recipe, model=model, data=data, output=output, local=given.local)
 
     def run(name: str, model: str | Path, **settings: object) -> Run:
         print(f"== {name}", file=sys.stderr)
         common = {"task": given.task, "task_cases": given.test_cases, "temperature": 0, "max_new_tokens": 64}
-        return infer(model_path=model, output_answer_file=folder / "runs" / name, local=True, **common | settings)
+        return infer(model=model, output=folder / "runs" / name, local=True, **common | settings)
 
     print("== fine-tune on reference solutions", file=sys.stderr)
-    preprocess(task=given.task, task_cases=given.train_cases, model_path=given.model, output_file=rows)
+    preprocess(task=given.task, task_cases=given.train_cases, model=given.model, output=rows)
     tune("small_sft.yaml", given.model, rows, sft)
     runs = {
         "sft": run("sft", sft),
@@ -40,11 +40,11 @@ def learn(given: argparse.Namespace) -> dict[str, Run]:
     }
     if given.search_cases:
         fresh = {"task_split": "train", "task_seed": 1, "task_cases": given.search_cases}
-        search = {"method": "DFS_woFilter_w2", "max_query_count": 12, "temperature": given.temperature}
+        search = {"method": "DFS_woFilter_w2", "max_model_calls": 12, "temperature": given.temperature}
         trees = [run(f"search-{seed}", sft, seed=seed, **fresh, **search).folder for seed in range(given.searches)]
         print("== train on the searches' preferences", file=sys.stderr)
         try:
-            preprocess(tool_data_dir=trees, only_passed=True, pairs=True, model_path=sft, output_file=pairs)
+            preprocess(runs=trees, only_passed=True, pairs=True, model=sft, output=pairs)
         except InputError as error:
             print(f"No round of DPO: {error}", file=sys.stderr)
             return runs

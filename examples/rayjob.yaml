@@ -5,8 +5,8 @@ metadata:
   name: toolgrove-infer
 spec:
   entrypoint: >-
-    toolgrove infer --input_query_file /data/G1_instruction.json --output_answer_file s3://your-bucket/runs/g1
-    --model_path Qwen/Qwen2.5-7B-Instruct --method DFS_woFilter_w2 --device cuda --num_replicas 4
+    toolgrove infer --queries /data/G1_instruction.json --output s3://your-bucket/runs/g1
+    --model Qwen/Qwen2.5-7B-Instruct --method DFS_woFilter_w2 --device cuda --num_replicas 4
   # A second try resumes the run.
   backoffLimit: 2
   shutdownAfterJobFinishes: true

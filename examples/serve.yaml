@@ -11,7 +11,7 @@ applications:
     import_path: engine:serve_app
     # The flags of `toolgrove serve`. Paths are read on the cluster.
     args:
-      model_path: ibm-granite/granite-4.0-350m
+      model: ibm-granite/granite-4.0-350m
       task: flaky
       method: DFS_woFilter_w2
       max_replicas: 2

@@ -1,7 +1,7 @@
 # A short round of step-level DPO after small_sft.yaml.
 bf16: true
-num_train_epochs: 1
-per_device_train_batch_size: 4
+epochs: 1
+batch_size: 4
 gradient_accumulation_steps: 1
 learning_rate: 5.0e-6
 dpo_beta: 0.1

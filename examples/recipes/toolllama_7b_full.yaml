@@ -1,4 +1,4 @@
-# ToolLLaMA-7B, every weight, with the paper's settings. Give --model_name_or_path, --data_path and --output_dir.
+# ToolLLaMA-7B, every weight, with the paper's settings. Give --model, --data and --output.
 # It needs two 80 GB GPUs, or four or more of 48 GB; docs/training.md has the estimate.
 zero_stage: 3
 bf16: true
@@ -6,8 +6,8 @@ tf32: true
 gradient_checkpointing: true
 source_model_max_length: 2048
 model_max_length: 8192
-num_train_epochs: 2
-per_device_train_batch_size: 2
+epochs: 2
+batch_size: 2
 gradient_accumulation_steps: 8
 learning_rate: 5.0e-5
 lr_scheduler_type: cosine

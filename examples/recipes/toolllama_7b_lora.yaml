@@ -1,4 +1,4 @@
-# ToolLLaMA-7B as a LoRA adapter, with the paper's settings. Give --model_name_or_path, --data_path and --output_dir.
+# ToolLLaMA-7B as a LoRA adapter, with the paper's settings. Give --model, --data and --output.
 # It needs one 48 GB GPU, or 24 GB with a batch of 1 and accumulation of 8; docs/training.md has the estimate.
 lora: true
 lora_r: 8
@@ -10,8 +10,8 @@ bf16: true
 gradient_checkpointing: true
 source_model_max_length: 2048
 model_max_length: 8192
-num_train_epochs: 5
-per_device_train_batch_size: 4
+epochs: 5
+batch_size: 4
 gradient_accumulation_steps: 2
 learning_rate: 5.0e-5
 lr_scheduler_type: cosine

@@ -1,19 +1,19 @@
 # Each trial trains an adapter, then runs it. Make the rows first:
-#   toolgrove preprocess --task flaky --task_cases 32 --output_file rows.jsonl
+#   toolgrove preprocess --task flaky --task_cases 32 --output rows.jsonl
 train:
-  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  data_path: rows.jsonl
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  data: rows.jsonl
   lora: true
   lora_target_modules: all-linear
   bf16: true
-  num_train_epochs: 1
-  per_device_train_batch_size: 6
+  epochs: 1
+  batch_size: 6
   gradient_accumulation_steps: 1
 infer:
   task: flaky
   temperature: 0
   max_new_tokens: 64
-  max_query_count: 5
+  max_model_calls: 5
 tune_on: {task_cases: 16}
 test_on: {task_cases: 30}
 space:

@@ -1,9 +1,9 @@
 # Which search suits suppliers that are often down? All trials share one deployment of the model.
 infer:
-  model_path: HuggingFaceTB/SmolLM2-360M-Instruct
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
   task: flaky
   max_new_tokens: 64
-  max_query_count: 10
+  max_model_calls: 10
 tune_on: {task_cases: 16}
 test_on: {task_cases: 30}
 space:
