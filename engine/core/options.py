@@ -20,6 +20,7 @@ OWN, FILES, TASKS, SEARCH, MODEL, LOCAL, REMOTE, TOOLS, RETRIEVAL, RECORDINGS = 
 RUNNING = "running"
 #: `OPENAI_API_KEY` belongs to this server, unless `OPENAI_BASE_URL` names another. Nothing is sent there unasked.
 OPENAI = "https://api.openai.com"
+_MODELS = {"model_path", "chatgpt_model"}
 _KEYS_OF = {"base_url": ("openai_key", "api_pool_file"), "service_url": ("toolbench_key",)}
 #: The fields keep the names of ToolBench and Hugging Face, which manifests store. Help and docs show these instead.
 PLAIN = {
@@ -204,13 +205,16 @@ def overlaid(
 ) -> dict[str, Any]:
     """Settings laid over others. Where `upper` names another server, the keys of `lower` stay behind.
 
-    `owners` has the servers that those keys are for where `lower` names none.
+    `owners` has the servers that those keys are for where `lower` names none. A remote model takes the place of a
+    local one, and the other way round.
     """
     values = dict(lower)
     for url, keys in _KEYS_OF.items():
         owner = lower.get(url) or (owners or {}).get(url)
         if owner and upper.get(url) and server_of(upper[url]) != server_of(owner):
             values = {name: value for name, value in values.items() if name not in keys}
+    if "backbone_model" not in (*lower, *upper) and _MODELS & upper.keys():
+        values = {name: value for name, value in values.items() if name not in _MODELS}
     return values | dict(upper)
 
 

@@ -84,3 +84,9 @@ class Task:
     setup: dict[str, Any] = field(default_factory=dict, repr=False)
     service: str | None = field(default=None, repr=False)
     expected_calls: tuple[ExpectedCall, ...] | None = field(default=None, repr=False)
+
+    @property
+    def expects(self) -> bool:
+        """Whether it can be scored without a scorer or a judge."""
+        own = (self.case.answer, self.case.state, self.case.steps) if self.case else (self.expected,)
+        return any(each is not None for each in (*own, self.expected_calls))

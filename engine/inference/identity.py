@@ -16,6 +16,7 @@ from engine.retrieval.lookup import Corpus
 from engine.tasks.suite import Suite
 from engine.toolbench import schemas
 from engine.toolbench.queries import tool_path
+from engine.tools.python import code_of
 
 _MODEL_FILES = ("chat_template.jinja", "generation_config.json", "tokenizer_config.json")
 
@@ -87,4 +88,5 @@ def _retriever_identity(corpus: Corpus) -> str:
 
 def _given_tools(plan: Plan) -> list[Any]:
     references = [tool for tool in plan.tools if isinstance(tool, Reference)]
-    return [*references, *(tool for tool in plan.settings.tools if not isinstance(tool, str | Reference))]
+    given = (tool for tool in plan.settings.tools if not isinstance(tool, str | Reference))
+    return [*references, *(part for tool in given for part in code_of(tool))]

@@ -94,8 +94,11 @@ class ModelSettings(DeviceSettings, EndpointSettings, PromptSettings):
 
     @classmethod
     def completed(cls, values: dict[str, Any]) -> dict[str, Any]:
-        remote = values.get("chatgpt_model") and not values.get("model_path")
-        return with_export(({"backbone_model": "chatgpt_function"} if remote else {}) | values)
+        if "chatgpt_model" not in values or "backbone_model" in values:
+            return with_export(values)
+        if "model_path" in values:
+            raise InputError("give either --model or --remote_model")
+        return values | {"backbone_model": "chatgpt_function"}
 
 
 class Credential(BaseModel):

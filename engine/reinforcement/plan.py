@@ -184,9 +184,9 @@ def _check_tasks(job: Job, *, judged: bool) -> None:
     plan = job.plan
     scored = judged or plan.scorer or plan.suite_scorer
     for task in job.tasks:
-        expected = (task.case.answer, task.case.state, task.case.steps) if task.case else (task.expected,)
-        if not scored and all(each is None for each in (*expected, task.expected_calls)):
-            raise InputError(f"nothing gives query {task.id} a reward; add `expected`, a --scorer or a judge")
+        if not (scored or task.expects):
+            ways = "`expected`, `expected_calls`, a --scorer or a judge"
+            raise InputError(f"nothing gives query {task.id} a reward; add {ways}")
     offered = [*(job.corpus.bindings if job.corpus else ()), *(each for task in job.tasks for each in task.bindings)]
     if names := unresettable(plan, offered):
         raise InputError(

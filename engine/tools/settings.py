@@ -83,9 +83,9 @@ class SourceSettings(Options):
     """These name the tools that have names of their own, as ToolBench's APIs have not."""
 
     tools: Annotated[list[Annotated[Any, AS_PATH]], ONE_OR_MANY] = free(
-        TOOLS, "Python tools: file.py, file.py:name or module:name", []
+        TOOLS, "Python or LangChain tools: file.py, file.py:name or module:name", []
     )
-    openapi: Texts = free(TOOLS, "OpenAPI 3 services: a spec's file or URL, or a config file", [], repr=False)
+    openapi: Texts = free(TOOLS, "OpenAPI or Swagger services: a spec's file or URL, or a config file", [], repr=False)
     mcp: Texts = free(TOOLS, "MCP servers: a URL, a command line, or a JSON file of mcpServers", [], repr=False)
     sources: Texts = free(TOOLS, "tool sources of your own: file.py:name, or an entry point's name", [])
 

@@ -138,8 +138,9 @@ def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str], set[str]
         raise InputError(f"tune_on and test_on share {shared} queries; the winner must be tested on others")
     if tune.plan.settings.sees_check or {CHECK, tune.plan.settings.scorer} & set(map(str, guides)):
         raise InputError("a search that sees each task's check has no test score, so it cannot be tuned")
-    unscored = (task for task in (*tune.tasks, *test.tasks) if task.case is None and task.expected is None)
-    if not (judged or tune.plan.scorer or sweep.evaluate.get("scorer")) and (task := next(unscored, None)):
+    unscored = (task for task in (*tune.tasks, *test.tasks) if not task.expects)
+    scorer = tune.plan.scorer or tune.plan.suite_scorer or sweep.evaluate.get("scorer")
+    if not (judged or scorer) and (task := next(unscored, None)):
         raise InputError(f"query {task.id} has no exact score; name a judge in the sweep's `evaluate` section")
     ids = [task.id for task in tune.tasks]
     random.Random(sweep.seed).shuffle(ids)

@@ -1,10 +1,14 @@
-"""The package, installed outside the checkout, runs the demo's job with its real model."""
+"""The package, installed outside the checkout, runs the demo and the tutorial with their real model."""
 
 import json
+import os
+import re
 import shutil
+import signal
 import site
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -29,18 +33,44 @@ def install(source, folder):
     return folder / "env/bin/toolgrove"
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    copy = tmp_path / "checkout"
-    shutil.copytree(ROOT / "engine", copy / "engine", ignore=shutil.ignore_patterns("__pycache__"))
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("checkout")
+    for name in ("engine", "examples"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     return copy
 
 
-def test_from_a_wheel_the_demo_solves_a_third_of_its_tasks_or_more(checkout, tmp_path):
+@pytest.fixture(scope="module")
+def command(checkout, tmp_path_factory):
     run(sys.executable, "-m", "build", "--wheel", cwd=checkout)
-    command = install(next(checkout.glob("dist/*.whl")), tmp_path)
+    return install(next(checkout.glob("dist/*.whl")), tmp_path_factory.mktemp("wheel"))
+
+
+def test_from_a_wheel_the_tutorial_runs_as_it_is_printed(command, tmp_path):
+    """Only its sizes are changed."""
+    sizes, *steps = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    script = "\n".join([sizes, "CASES=3 SAMPLES=3 STEPS=1 TASKS=1 ROLLOUTS=2 HELD_OUT=1", *steps])
+    env = os.environ | {"PATH": f"{command.parent}{os.pathsep}{os.environ['PATH']}"}
+    with (log := tmp_path / "log").open("w") as stream:
+        shell = subprocess.Popen(
+            ["bash", "-ec", script], cwd=tmp_path, env=env, stdout=stream, stderr=stream, start_new_session=True
+        )
+    try:
+        assert shell.wait(900) == 0, log.read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    assert all(query["expected_calls"] for query in json.loads((tmp_path / "tasks/train.json").read_text()))
+    assert json.loads((tmp_path / "models/rl/adapter_config.json").read_text())["r"] == 16
+    models = [json.loads(path.read_text())["settings"]["model"] for path in tmp_path.glob("runs/*/manifest.json")]
+    assert len(set(models)) == 2 and (tmp_path / "report/report.html").exists()
+    assert re.search(r'"name": ?"get_room"', log.read_text())
+
+
+def test_from_a_wheel_the_demo_solves_a_third_of_its_tasks_or_more(command, tmp_path):
     printed = run(command, "demo", "--ray_address", "local", "--output_answer_file", "run", cwd=tmp_path)
     records = [json.loads(path.read_text()) for path in tmp_path.glob("run/records/*.json")]
     solved = [record for record in records if record["solved"]]

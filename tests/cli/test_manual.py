@@ -48,4 +48,4 @@ def test_the_commands_shown_have_only_flags_that_exist(parser):
     blocks = [block for page in DOCS.glob("*.md") for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = re.findall(r"^toolgrove (.*)", "".join(blocks).replace("\\\n", ""), re.M)
     unknown = {line: parser.parse_known_args(shlex.split(line, comments=True))[1] for line in lines}
-    assert unknown and not {line: words for line, words in unknown.items() if set(words) - {"…", "..."}}
+    assert unknown and not {line: words for line, words in unknown.items() if set(words) - {"…", "...", "$ON", "&"}}

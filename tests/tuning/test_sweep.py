@@ -37,6 +37,8 @@ def drain(proposals, score=lambda point: 0):
         ({"space": {"learning_rate": [0.1]}}, "write learning_rate as train.learning_rate"),
         ({"space": {"train.lora_r": [4]}}, "needs a `train` section"),
         ({"train": {"lora": True}}, "leave out backbone_model"),
+        ({"space": {"api_key": ["a", "b"]}}, "the same in every trial"),
+        ({"infer": {"output": "x"}}, "the sweep decides output_answer_file"),
         ({"space": {"rollouts": [4]}}, "write rollouts as rl.rollouts"),
         ({"space": {"rl.rollouts": [4]}}, "needs an `rl` section"),
         ({"rl": {}}, "leave out backbone_model"),
