@@ -117,7 +117,8 @@ class References:
                 while steps:
                     value = Resource.opaque(value).pointer(f"/{steps[0]}", _RESOLVER).contents
                     del steps[0]
-                return value
+                if value is not None:
+                    return value
             if not is_reference(value):
                 break
             reference = "/".join([value["$ref"] + "#" * ("#" not in value["$ref"]), *steps])

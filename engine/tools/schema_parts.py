@@ -88,7 +88,7 @@ class Composer:
             return any(id(self.references.end(each)) in seen for each in filter(is_reference, union["anyOf"]))
 
         visit(schema, 0)
-        rules, notes, own_notes = [], {}, {}
+        rules, notes, own_notes = list[Schema](), Schema(), Schema()
         for part in parts:
             own = [part.rules] * bool(part.rules) + [union for union in part.unions if not is_met(union)]
             rules += own
@@ -122,7 +122,7 @@ class Composer:
         def union(part: Schema) -> Schema:
             return part | {"anyOf": list(map(branch, part["anyOf"]))} if "anyOf" in part else part
 
-        result = union(rules) | ({"allOf": list(map(union, rules["allOf"]))} if "allOf" in rules else {})
+        result: Schema = union(rules) | ({"allOf": list(map(union, rules["allOf"]))} if "allOf" in rules else {})
         named = [entry for own in inner for entry in own.get("properties", {}).items()]
         if result.get("additionalProperties") is False and any(name not in properties for name, _ in named):
             del result["additionalProperties"]
@@ -132,7 +132,7 @@ class Composer:
             unsent = hidden.keys() | {name for name, schema in named if schema is False}
             result["required"] = [name for name in result["required"] if name not in unsent]
             if result.get("additionalProperties") is False:
-                unlisted = {name: {} for name in result["required"] if name not in properties}
+                unlisted: Schema = {name: {} for name in result["required"] if name not in properties}
                 result["properties"] = result.get("properties", {}) | unlisted
         return result
 
@@ -165,7 +165,7 @@ def _unions(schema: Schema) -> Iterator[list[Any]]:
         if isinstance(schema.get(key), list) and (allowed := [each for each in schema[key] if each is not False]):
             yield allowed
     dependent = schema.get("dependentSchemas", schema.get("dependencies"))
-    cases = [[case, {}] for case in dependent.values()] if isinstance(dependent, dict) else []
+    cases: list[list[Any]] = [[case, {}] for case in dependent.values()] if isinstance(dependent, dict) else []
     for pair in [*cases, [schema.get("then", {}), schema.get("else", {})]]:
         if any(
             isinstance(case, dict) and case.keys() & {"properties", "$ref", "allOf", "anyOf", "oneOf"} for case in pair

@@ -85,6 +85,13 @@ def test_parameters_beside_a_reference_add_to_it(tmp_path):
     assert list(offer(tmp_path, spec_of({"$ref": "#/x-base", **own}) | {"x-base": base}).properties) == ["a", "b"]
 
 
+def test_an_operation_in_an_empty_file_is_refused(tmp_path):
+    spec = on_disk(tmp_path)
+    (tmp_path / "operations/dock.json").write_text("")
+    with pytest.raises(InputError, match=r"operations/dock\.json: there is nothing at that place"):
+        Offered(spec)
+
+
 def test_a_link_cannot_lead_out_of_the_folder(tmp_path):
     (tmp_path / "specs").mkdir()
     (tmp_path / "specs/link.json").symlink_to(write_json(tmp_path / "outside.json", TEXT))
@@ -153,6 +160,10 @@ def test_the_nearest_servers_count(tmp_path):
     own = {"url": SERVER + "/{a}/{b}", "variables": {"a": {"default": "v1", "enum": ["v0", "v1"]}, "b": {"enum": [2]}}}
     assert offer(tmp_path, spec_of({"servers": [own]})).target.route.server == f"{SERVER}/v1/2"
     assert offer(tmp_path, spec_of({"servers": []})).target.route.server == SERVER
+
+
+def test_an_id_in_full_width_letters_names_its_tool(tmp_path):
+    assert offer(tmp_path, spec_of({"operationId": "\uff47\uff4f"})).spec.name == "go"
 
 
 def test_names_in_yaml_stay_as_they_are_written(tmp_path):

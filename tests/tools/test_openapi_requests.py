@@ -127,6 +127,7 @@ def test_a_path_parameter_without_a_place_is_named(tmp_path, capsys):
         ("application/json", {"type": ["string", "null"]}, None, None, b"null"),
         ("text/csv; charset=latin-1", {}, "ø", None, b"\xf8"),
         ("application/x-ndjson", array(record(a=NUMBER)), [{"a": 1}, {"a": 2}], None, b'{"a": 1}\n{"a": 2}\n'),
+        ("application/yaml", array(NUMBER), [1], None, b"[1]"),
         ("application/xml", record(a=NUMBER), "<x><a>1</a></x>", None, b"<x><a>1</a></x>"),
         (FORM, TEXT, "a=1", None, b"a=1"),
         (FORM + "; charset=latin-1", {"type": "object"}, {"a": "ø ø"}, None, b"a=%F8%20%F8"),

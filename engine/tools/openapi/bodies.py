@@ -48,8 +48,8 @@ class Bodies:
         required = merged.get("required", [])
         plain = not merged.keys() & {"allOf", "anyOf"} and merged.get("additionalProperties", False) is False
         if properties and plain and self._is_object(schema) and (body.required or not required):
-            for name, item in (properties | {name: {} for name in required if name not in properties}).items():
-                arguments.add(Slot("field", name), item, required=name in required)
+            for name in dict.fromkeys([*properties, *required]):
+                arguments.add(Slot("field", name), properties.get(name, {}), required=name in required)
         else:
             arguments.add(Slot("body", "body"), offered(schema, description=body.description), required=body.required)
         if style == "multipart":

@@ -1,6 +1,7 @@
 """The operations of an OpenAPI 3 spec: for each, what a model is shown and where each of its arguments goes."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ class Operation:
 
     @property
     def title(self) -> str:
-        given = str(self.definition.get("operationId") or "")
+        given = unicodedata.normalize("NFKC", str(self.definition.get("operationId") or ""))
         return given if re.search("[A-Za-z]", given) else f"{self.method.lower()} {self.path}"
 
     @property
@@ -87,10 +88,8 @@ class Spec:
         holders = (operation.definition, operation.item, self._document)
         servers = next(filter(None, (self._follow(each.get("servers")) for each in holders)), [{"url": "/"}])
         server = Server.model_validate(self._follow(servers[0] if isinstance(servers, list) else servers))
-        values = {
-            name: [each.default] * (each.default is not None) + each.enum for name, each in server.variables.items()
-        }
-        return SLOT.sub(lambda found: (values.get(found[1]) or found)[0], server.url.strip()) or "/"
+        values = {name: each.value for name, each in server.variables.items() if each.value is not None}
+        return SLOT.sub(lambda found: values.get(found[1], found[0]), server.url.strip()) or "/"
 
     def route(self, operation: Operation, server: str, fixed: set[tuple[str, str]]) -> tuple[Route, Schema]:
         """Also gives the tool's parameters. `fixed` holds the place and lower-case name of those in the config."""

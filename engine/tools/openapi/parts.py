@@ -25,6 +25,10 @@ class Variable(Part):
     default: str | None = None
     enum: list[str] = []
 
+    @property
+    def value(self) -> str | None:
+        return self.enum[0] if self.default is None and self.enum else self.default
+
 
 class Server(Part):
     url: str

@@ -63,7 +63,7 @@ class RequestComposer(Composer):
 
     def _subtypes(self, base: Schema) -> dict[int, str]:
         """The references of the named schemas that include `base`, directly or through each other, by their ids."""
-        found, pending = {}, [id(base)]
+        found, pending = dict[int, str](), [id(base)]
         for parent in pending:
             new = [child for child in self._children.get(parent, ()) if child not in found]
             found |= {child: self._reference(self._names[child]) for child in new}
