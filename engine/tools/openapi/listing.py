@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 from urllib.parse import urljoin
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -46,14 +46,13 @@ def list_openapi(references: Sequence[str], taken: Iterable[str] = ()) -> Listin
     for title, service, document in (found for reference in references for found in _services(reference)):
         name = services.claim(title)
         secrets += service.secrets()
-        for operation, description, target, parameters in _operations(service, document):
+        for operation, target, spec in _operations(service, document):
             address = (name, operation.method, operation.path)
             targets[address] = target
             reads = operation.method in READS or service.only_reads(*operation.labels)
             effect = Effect.READ if reads else Effect.IRREVERSIBLE
             servers.setdefault(name, set()).add(target.route.server)
-            spec = ToolSpec(names.claim(operation.title, name), description, parameters, effect)
-            bindings.append(Binding(spec, SOURCE, address))
+            bindings.append(Binding(replace(spec, name=names.claim(spec.name, name), effect=effect), SOURCE, address))
     places = {name: " ".join(sorted(map(without_keys, urls - {""}))) for name, urls in servers.items()}
     lost = {address: f"{address[0]}: {NO_SERVER}" for address, target in targets.items() if not target.route.server}
     return Listing(tuple(bindings), partial(OpenApiTools, targets, tuple(secrets)), tuple(secrets), places, lost)
@@ -88,8 +87,7 @@ def _document(service: Service) -> Document:
     return Document(service.spec, service.headers if own else {})
 
 
-def _operations(service: Service, document: Document) -> Iterator[tuple[Operation, str, Target, dict[str, Any]]]:
-    """Each operation that is offered, with its description, its target and its parameters."""
+def _operations(service: Service, document: Document) -> Iterator[tuple[Operation, Target, ToolSpec]]:
     fixed = {("header", name.lower()) for name in service.headers} | {("query", name.lower()) for name in service.query}
     cookies = [cookies_in(value) for name, value in service.headers.items() if name.lower() == "cookie"]
     fixed |= {("cookie", name.lower()) for names in cookies for name in names}
@@ -107,12 +105,8 @@ def _operations(service: Service, document: Document) -> Iterator[tuple[Operatio
                 server = service.server or _server(service, document.url, spec.server_of(operation), keyed)
                 route, parameters = spec.route(operation, _checked(server), fixed)
                 headers, query = (service.headers, service.query) if keyed else (service.public_headers(), {})
-                yield (
-                    operation,
-                    spec.description(operation),
-                    Target(route, headers, query, service.path_slashes),
-                    parameters,
-                )
+                tool = ToolSpec(operation.title, spec.description(operation), parameters)
+                yield operation, Target(route, headers, query, service.path_slashes), tool
     except (ValidationError, TypeError, AttributeError, KeyError) as error:
         raise InputError(f"{place}: not valid OpenAPI: {one_line(error)}") from None
     except ValueError as error:
