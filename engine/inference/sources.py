@@ -132,6 +132,9 @@ def source_checker(plan: Plan) -> Callable[[Binding], None]:
         check_url(settings.service_url, "SERVICE_URL")
 
     def check(binding: Binding) -> None:
+        listing = plan.listings.get(binding.source)
+        if listing and not plan.offline and binding.address in listing.uncallable:
+            raise InputError(listing.uncallable[binding.address])
         if binding.source != schemas.SOURCE or plan.offline:
             return
         if direct:
