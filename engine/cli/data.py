@@ -45,6 +45,7 @@ def _report(summary: Summary, settings: PreprocessSettings, *, as_json: bool) ->
 
 
 def _show(item: Item) -> None:
+    texts: list[tuple[str, str]]
     if isinstance(item, Dropped):
         title, texts = ": ".join(filter(None, (f"dropped {item.place}", item.reason, item.detail))), []
     elif isinstance(item, Remark):

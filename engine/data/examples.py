@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from engine.core.calls import flaw
@@ -158,6 +159,8 @@ class Examples(Steps):
         self._prompter = Prompter(self._format, special)
         self._opened = left_open(self._format.render(Request((Message("user", "Hello."),), (TOOL,))))
         self._control = (*special, *self._format.stop)
+        # A reply is written once to check it, and once to keep it.
+        self._text = lru_cache(4)(lambda reply: encodable(self._format.supervise(reply)))
 
     def conversations(self, solution: Solution) -> Iterator[Item]:
         """ToolBench's rows, which keep every call and every hint. The format must be toolllama."""
@@ -190,9 +193,6 @@ class Examples(Steps):
             yield Remark(place, "the format has no place for the reply's reasoning")
         if good.calls and (good.content or "").strip() and self._text(replace(good, content=None)) == texts[0]:
             yield Remark(place, "the format has no place for the text beside the reply's calls")
-
-    def _text(self, reply: Message) -> str:
-        return encodable(self._format.supervise(reply))
 
     def _unwritable(self, reply: Message, tools: Sequence[ToolSpec]) -> str | None:
         """A model must be able to write the text to its end, and the format must read the same calls back."""

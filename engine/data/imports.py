@@ -12,9 +12,10 @@ from engine.core.literals import dump, read_literal
 from engine.core.model import Message
 from engine.core.tables import stream_rows
 from engine.core.tools import FINISH, ToolSpec
-from engine.data.layouts import Chat, Unreadable, read_chat
+from engine.data.layouts import Chat, read_chat
 from engine.data.rows import is_rendered
 from engine.data.solutions import Dropped, Solution, Turn
+from engine.data.turns import Unreadable
 from engine.formats.pack import Pack, load_pack
 from engine.models.plan import ModelPlan, plan_prompts
 from engine.models.settings import ModelSettings

@@ -170,7 +170,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(job, tmp_path):
 
 def test_upstreams_flags_and_a_deepspeed_file_with_auto_values(job, cli, tmp_path):
     own = {
-        "bfloat16": {"enabled": "auto"},
+        "bf16": {"enabled": "auto"},
         "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")},
         "scheduler": {"type": "WarmupLR", "params": dict.fromkeys(("warmup_max_lr", "warmup_num_steps"), "auto")},
         "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "offload_optimizer": {"device": "cpu"}},
@@ -189,6 +189,16 @@ def test_upstreams_flags_and_a_deepspeed_file_with_auto_values(job, cli, tmp_pat
     weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
     assert not (tmp_path / "out/tensorboard").exists()
+
+
+def test_a_deepspeed_file_like_toolbench_s_trains_in_bfloat16(job, cli, tmp_path):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
+    own = {name: {"enabled": "auto"} for name in ("bfloat16", "fp16")} | {"zero_optimization": zero}
+    (tmp_path / "ds.json").write_text(json.dumps(own | {"gradient_clipping": "auto", "steps_per_print": 1e5}))
+    code, _, err = cli("train", *flags(job | {"max_steps": 1}), "--bf16", "True", "--deepspeed", tmp_path / "ds.json")
+    assert code == 0, err
+    weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
+    assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(
@@ -227,6 +237,13 @@ def test_a_data_set_trains_and_is_served_as_it_was_trained(job, name, record, ro
     plan = served(summary["folder"], tmp_path)
     request = Request(plan.pack.opening("High tide?", ""), plan.pack.offer(list(map(read_tool, layouts.TOOLS))))
     assert plan.build_format(plan.tokenizer()).render(request) == prompts[0]
+
+
+def test_a_data_set_of_preferences_trains_with_dpo(job, tmp_path):
+    record = {"prompt": [layouts.ASK], "chosen": [layouts.calls(layouts.TIDE)], "rejected": [layouts.TOLD]}
+    data = layouts.save(tmp_path / "pairs.json", record | {"tools": layouts.TOOLS})
+    losses = series(train(**job | {"data_path": data, "max_steps": 3}).history)
+    assert losses[-1] < losses[0] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_a_long_conversation_is_rendered_only_as_far_as_it_fits(job, tmp_path, capsys):

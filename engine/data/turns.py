@@ -1,0 +1,209 @@
+"""Read the turns of a data set's conversation as messages.
+
+OpenAI's, TRL's, ShareGPT's and Hermes's differ in their names for the same things, so one reader takes them all.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from engine.core.errors import one_line
+from engine.core.literals import Json, dump, read_literal
+from engine.core.model import Call, Message
+from engine.core.tools import ToolSpec
+from engine.data.declared import listed
+from engine.formats.base import read_call, split_reasoning
+from engine.formats.dialects import HERMES
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "calls"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response", "ipython"), "tool"),
+}
+_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text", "refusal"), ("thinking", "reasoning")
+#: Every chat template takes an id of this shape.
+_ID = re.compile(r"[A-Za-z0-9]{9}")
+# Hermes's own data has a backslash and an n where it means a line break.
+_SPELT_BREAK = re.compile(r"(?<=<tool_call>)\\n|\\n(?=</tool_call>)")
+_RESULT = "<tool_response>"
+_MAX_CALLS = 1024
+
+
+class Unreadable(Exception):
+    """A record is left out. `reason` is one of a few texts, and `detail` may add to it."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
+@contextmanager
+def failing(reason: str, place: str = "") -> Iterator[None]:
+    """Walking JSON of another shape raises any of these."""
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
+        raise Unreadable(reason, place + (str(error) if type(error) is ValueError else one_line(error))) from None
+
+
+def first(record: Json, *keys: str) -> Any:
+    """The first value that is not missing. A data frame writes a missing one as NaN."""
+    values = (record.get(key) for key in keys)
+    return next((value for value in values if value not in (None, "", []) and value == value), None)
+
+
+def objects(value: Any) -> list[Any]:
+    """Each item of a list may be JSON text too."""
+    return [read_literal(each) if isinstance(each, str) and each.startswith("{") else each for each in listed(value)]
+
+
+def role_of(turn: Any) -> str:
+    name = first(turn, "role", "from") if isinstance(turn, dict) else None
+    name = name.strip().lower() if isinstance(name, str) else ""
+    if name not in _ROLES:
+        raise Unreadable("a turn has no known role", name[:80])
+    return _ROLES[name]
+
+
+def texts_of(content: Any, *, data: bool = False) -> tuple[str, str]:
+    """The text of a turn, and its reasoning. The content of a turn of `data` may be any JSON value."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    parts = content if isinstance(content, list) else [content]
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    if parts and all(kind in _TEXT_PARTS + _REASONING_PARTS for kind in kinds):
+        texts = [(kind, first(part, "text", "value", str(kind))) for kind, part in zip(kinds, parts, strict=True)]
+        if not data or any(text for _, text in texts):
+            said = "".join(text or "" for kind, text in texts if kind in _TEXT_PARTS)
+            return said, "".join(text or "" for kind, text in texts if kind in _REASONING_PARTS)
+    if data or isinstance(content, int | float):
+        return dump(content), ""
+    raise Unreadable("it holds more than text")
+
+
+class Turns:
+    """Reads `turns` from `start` into `messages`. The replies among the first `given` turns are not `learned`."""
+
+    def __init__(self, tools: Mapping[str, ToolSpec], turns: Sequence[Any], start: int, given: int) -> None:
+        self.messages: list[Message] = []
+        self.learned: list[int] = []
+        self._tools, self._ids = tools, set[str]()
+        #: The calls of the last reply that have no result yet, each with the id that the record gave it.
+        self._waiting: list[tuple[str, Call]] = []
+        for index, turn in enumerate(turns[start:], start):
+            role, content = role_of(turn), first(turn, "content", "value", "refusal")
+            with failing("a turn cannot be read", f"turn {index + 1}: "):
+                if role in ("assistant", "calls"):
+                    weight = first(turn, "weight", "loss_weight", "loss", "train")
+                    self._reply(turn, content, role == "calls", index >= given and weight not in (0, "0", "0.0"))
+                    continue
+                content = turn.get("content") if content is None and role == "tool" else content
+                text = texts_of(content, data=role == "tool")[0]
+                if role == "tool" or (role == "user" and self._waiting and text.lstrip().startswith(_RESULT)):
+                    self._results(turn, text, last="tool" not in map(role_of, turns[index + 1 : index + 2]))
+                elif role == "user" and not text.strip():
+                    raise Unreadable("a user's turn is empty", f"turn {index + 1}")
+                else:
+                    self.messages.append(Message("user" if role == "user" else "system", text))
+
+    def _reply(self, turn: Json, content: Any, only_calls: bool, learned: bool) -> None:
+        text, reasoning = texts_of(content, data=only_calls)
+        if (split := split_reasoning(text))[1] not in (None, text):
+            reasoning, text = split[0] or "", (split[1] or "").lstrip()
+        calls = [self._call(entry) for entry in objects(first(turn, "tool_calls", "function_call"))]
+        if not calls and "<tool_call>" in text:
+            try:
+                tagged = HERMES.read(_SPELT_BREAK.sub("\n", text), ())
+            except ValueError:
+                # A reply that is not trained on may show a malformed call.
+                if learned:
+                    raise
+            else:
+                text, calls = tagged.content or "", list(tagged.calls)
+        elif not calls and only_calls:
+            text, calls = "", [self._call(entry) for entry in listed(text)]
+        reasoning = texts_of(first(turn, "reasoning_content", "reasoning", "thinking"))[0] or reasoning
+        reply = Message("assistant", text or (None if calls else ""), reasoning=reasoning or None)
+        if only_calls and self.messages and (last := self.messages[-1]).role == "assistant":
+            # ShareGPT gives a reply's text and each of its calls a turn of their own.
+            learned = learned and self.learned[-1:] == [len(self.messages) - 1]
+            self.learned = [place for place in self.learned if place != len(self.messages) - 1]
+            said = "\n".join(filter(None, (last.content, text))) or None
+            reply = replace(self.messages.pop(), content=said, reasoning=last.reasoning or reply.reasoning)
+        else:
+            self._waiting = []
+        self._waiting += [(call.id, replace(call, id=self._new_id(call.id))) for call in calls]
+        if len(self._waiting) > _MAX_CALLS:
+            raise Unreadable(f"a reply has over {_MAX_CALLS:,} calls")
+        self.learned += [len(self.messages)] * learned
+        self.messages.append(replace(reply, calls=tuple(call for _, call in self._waiting)))
+
+    def _call(self, entry: Any) -> Call:
+        """Arguments that cannot be read stay as text: that reply is left out, and the others are still of use."""
+        function = entry["function"] if isinstance(entry.get("function"), dict) else entry
+        arguments, call_id = function.get("arguments"), _id(first(entry, "id", "call_id"))
+        if isinstance(arguments, str) and arguments.lstrip().startswith('"'):
+            with suppress(ValueError):
+                arguments = json.loads(arguments)
+        if isinstance(arguments, str) and arguments.strip() not in ("", "null"):
+            call = replace(read_call({"name": function.get("name")}), arguments=arguments)
+        elif isinstance(arguments, dict):
+            call = read_call({"name": function.get("name"), "arguments": self._unpadded(function, arguments)})
+        else:
+            call = read_call(function | {"arguments": None} if isinstance(arguments, str) else function)
+        return replace(call, id=call_id)
+
+    def _unpadded(self, function: Json, arguments: Json) -> Json:
+        """Arrow gives a call the parameters of other tools as nulls, and makes floats of a column's whole numbers."""
+        tool = self._tools.get(function.get("name") or "")
+        known = tool.parameters.get("properties", {}) if tool else arguments
+        whole = {name for name, each in known.items() if isinstance(each, dict) and each.get("type") == "integer"}
+        return {
+            name: int(value) if name in whole and isinstance(value, float) and value.is_integer() else value
+            for name, value in arguments.items()
+            if value is not None or name in known
+        }
+
+    def _new_id(self, given: str) -> str:
+        number = len(self._ids)
+        while given in self._ids or not _ID.fullmatch(given):
+            given = f"call{(number := number + 1):05}"
+        self._ids.add(given)
+        return given
+
+    def _results(self, turn: Json, text: str, *, last: bool) -> None:
+        """One turn may hold several: Hermes has tags around each, and ShareGPT a JSON list."""
+        given, name, bodies = _id(first(turn, "tool_call_id", "call_id")), turn.get("name"), [text]
+        if tagged := not given and text.lstrip().startswith(_RESULT):
+            bodies = [part.strip().removesuffix("</tool_response>").strip() for part in text.split(_RESULT)[1:]]
+        elif last and len(self._waiting) > 1 and not (given or name):
+            with suppress(ValueError):
+                if isinstance(values := read_literal(text), list) and len(values) == len(self._waiting):
+                    bodies = [_as_text(value) for value in values]
+        for body in bodies:
+            with suppress(ValueError):
+                value = read_literal(body) if tagged else None
+                if isinstance(value, dict) and value.keys() - {"tool_call_id"} == {"name", "content"}:
+                    name, body = value["name"], _as_text(value["content"])
+            self.messages.append(Message("tool", body, answers=self._answered(given, name)))
+
+    def _answered(self, given: str, name: Any) -> Call:
+        """The call with this id. Where ids are missing or repeated, the first that waits, and by name if one fits."""
+        fitting = [each for each in self._waiting if not (given and each[0]) or each[0] == given]
+        if not fitting:
+            raise Unreadable("a result answers no call", given[:80])
+        self._waiting.remove(found := next((each for each in fitting if each[1].name == name), fitting[0]))
+        return found[1]
+
+
+def _id(value: Any) -> str:
+    return "" if value is None else str(int(value) if isinstance(value, float) else value)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else dump(value)
