@@ -1,84 +1,54 @@
-"""The retriever's speed beside a bare encoding, and approximate search's recall: `python -m benchmarks.retrieval`."""
+"""NDCG@5 of the default ranking beside BM25 and the cosine alone, on other people's queries, for each encoder."""
 
 import argparse
 import json
-import sys
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import numpy as np
 
 from benchmarks.measuring import report
+from benchmarks.retrieval_sets import QuerySet, bfcl, toolbench, toolbench_files, toole
 from benchmarks.workload import add_data_flag
-from engine.retrieval.documents import Document, read_corpus
-from engine.retrieval.index import Index, VectorIndex, build_index, load_encoder
+from engine.core.terminal import note
+from engine.retrieval.index import build_index
+from engine.retrieval.lexical import plain_bm25
 from engine.retrieval.lookup import Lookup
-from engine.retrieval.settings import IndexSettings, plan_retriever
-from engine.toolbench.queries import read_queries
+from engine.retrieval.metrics import estimate, ndcg
+from engine.retrieval.settings import DEFAULT_MODEL, SMALL_MODEL, IndexSettings, RetrieverPlan, plan_retriever
+from engine.tasks.bfcl.source import Copy
 
-APIS = 16_464
-QUERIES = 120
-note = partial(print, file=sys.stderr)
-
-
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+TOP = 5
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+def rows(queries: QuerySet, options: RetrieverPlan, *, development: bool) -> Iterator[dict]:
+    """`gain` is the default less the better of the other two, with a paired 95% interval."""
+    asked = queries.development if development else queries.held_out
+    index = build_index(queries.documents, options, None, note)
+    rankings = {"bm25": plain_bm25(queries.documents, [query.question for query in asked], TOP)}
+    for name, plan in (("dense", replace(options, ranking="dense")), ("default", options)):
+        found = replace(index, options=plan).searcher().stream([Lookup(query.question, TOP) for query in asked])
+        rankings[name] = [[hit.document for hit in hits] for hits in found]
+    for subset in dict.fromkeys(query.subset for query in asked):
+        own = [at for at, query in enumerate(asked) if query.subset == subset]
+        scores = {
+            name: np.array([ndcg([document.label for document in found[at]], asked[at].relevant, TOP) for at in own])
+            for name, found in rankings.items()
+        }
+        means = {name: round(100 * fmean(values), 1) for name, values in scores.items()}
+        gain = estimate(scores["default"] - max(scores["bm25"], scores["dense"], key=fmean))
+        yield {"set": subset, "apis": len(queries.documents), "queries": len(own), **means, "gain": gain}
 
 
-def grown(vectors: np.ndarray, count: int) -> np.ndarray:
-    """Real vectors over and over, each copy moved by noise of half its length."""
-    noise = np.random.default_rng(0).standard_normal((count, vectors.shape[1]), np.float32)
-    return unit(vectors[np.arange(count) % len(vectors)] + 0.5 * unit(noise))
-
-
-def latency(real: Index, questions: list[str]) -> dict:
-    """The real APIs are repeated under new tool names, so a word is as common as it is in real text."""
-    documents = []
-    for place in range(APIS):
-        copy, original = divmod(place, len(real.documents))
-        raw = real.documents[original].raw
-        documents.append(Document.parse(raw | {"tool_name": f"{raw['tool_name']} {copy}"}, "a copy"))
-    model = load_encoder(real.options).model
-    started = time.perf_counter()
-    searcher = Index(documents, grown(real.vectors, APIS), real.options).searcher()
-    start = time.perf_counter() - started
-    bare, whole = [], []
-    for at in range(0, len(questions), 20):
-        bare += (seconds(partial(model.encode, question)) for question in questions[at : at + 20])
-        whole += (seconds(partial(searcher.search, [Lookup(question)])) for question in questions[at : at + 20])
-    return {
-        "apis": APIS,
-        "start_seconds": round(start, 1),
-        "bare_encoding_ms": round(1e3 * median(bare), 2),
-        "query_ms": round(1e3 * median(whole), 2),
-        "ratio": round(median(whole) / median(bare), 2),
-    }
-
-
-def approximation(vectors: np.ndarray, queries: np.ndarray) -> dict:
-    started = time.perf_counter()
-    chosen = VectorIndex(vectors)
-    build = time.perf_counter() - started
-    exact = VectorIndex(vectors, exact=True)
-    pairs = zip(chosen.nearest(queries, 5), exact.nearest(queries, 5), strict=True)
-    kept = np.mean([len(np.intersect1d(*pair)) / 5 for pair in pairs])
-    times = [median(seconds(partial(i.nearest, query[None], 5)) for query in queries[:40]) for i in (exact, chosen)]
-    return {
-        "vectors": len(vectors),
-        "approximate": not chosen.exact,
-        "build_seconds": round(build, 1),
-        "top_5_kept": round(float(kept), 4),
-        "speed_up": round(times[0] / times[1], 1),
-    }
+def print_table(encoder: str, table: list[dict]) -> None:
+    print(f"\n{encoder}\n{'set':18}{'APIs':>6}{'queries':>9}{'BM25':>7}{'dense':>7}{'default':>9}{'gain':>7}")
+    for row in table:
+        line = "{set:18}{apis:6}{queries:9}{bm25:7}{dense:7}{default:9}".format(**row)
+        print(line + "{value:+7.1f} ({low} to {high})".format(**row["gain"]))
+    bm25, dense, default = (fmean(row[name] for row in table) for name in ("bm25", "dense", "default"))
+    print(f"{'mean':33}{bm25:7.1f}{dense:7.1f}{default:9.1f}{fmean(row['gain']['value'] for row in table):+7.1f}")
 
 
 def write_split(files: list[Path], folder: Path) -> dict:
@@ -97,23 +67,32 @@ def write_split(files: list[Path], folder: Path) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_flag(parser)
+    parser.add_argument("--bfcl", metavar="PATH", help="a copy of BFCL, such as the wheel of bfcl-eval")
+    parser.add_argument("--toole", type=Path, metavar="FOLDER", help="ToolE's files (default: data/retrieval/toole)")
+    parser.add_argument("--sets", nargs="+", choices=("toolbench", "bfcl", "toole"), help="(default: all)")
+    parser.add_argument("--encoders", nargs="+", default=[DEFAULT_MODEL, SMALL_MODEL], metavar="MODEL")
+    parser.add_argument("--query_writer", metavar="MODEL", help="as in `toolgrove retriever index`")
+    parser.add_argument("--development", action="store_true", help="measure the halves that the ranking is fitted on")
     parser.add_argument("--split", type=Path, metavar="FOLDER", help="only write the queries for a training run")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    files = sorted((arguments.data / "data/stabletoolbench/queries").glob("*.json"))
     if arguments.split:
-        report(write_split(files, arguments.split), arguments.json)
+        report(write_split(toolbench_files(arguments.data), arguments.split), arguments.json)
         return
-    real = build_index(read_corpus(list(map(str, files)), (), note), plan_retriever(IndexSettings(), "cpu"), None, note)
-    every = [query.query for file in files for query in read_queries(str(file))]
-    questions = every[:: len(every) // QUERIES]
-    results = {"latency": latency(real, questions)}
-    results["like_real"] = approximation(
-        grown(real.vectors, 10 * APIS), load_encoder(real.options).questions(questions)
-    )
-    random = unit(np.random.default_rng(0).standard_normal((10 * APIS + QUERIES, real.vectors.shape[1]), np.float32))
-    results["uniform"] = approximation(random[QUERIES:], random[:QUERIES])
-    report(results, arguments.json)
+    readers = {
+        "toolbench": lambda: [toolbench(arguments.data)],
+        "bfcl": lambda: bfcl(Copy(arguments.bfcl or parser.error("give --bfcl, or leave bfcl out of --sets"))),
+        "toole": lambda: [toole(arguments.toole or arguments.data / "data/retrieval/toole")],
+    }
+    sets = [each for name in arguments.sets or readers for each in readers[name]()]
+    tables = {}
+    for encoder in arguments.encoders:
+        options = plan_retriever(IndexSettings(retrieval_model_path=encoder, query_writer=arguments.query_writer))
+        tables[encoder] = [row for each in sets for row in rows(each, options, development=arguments.development)]
+        if not arguments.json:
+            print_table(encoder, tables[encoder])
+    if arguments.json:
+        print(json.dumps(tables))
 
 
 if __name__ == "__main__":

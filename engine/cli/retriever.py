@@ -186,17 +186,17 @@ def _serve(arguments: Arguments) -> int:
 def _register_training(actions: Any) -> None:
     prepare = add_command(actions, "prepare", "turn query files into ToolBench's training folder", _prepare, json=False)
     many: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "FILE"}
-    add_flag(prepare, "query_file", "queries with api_list and `relevant APIs`", **many)
+    add_flag(prepare, "queries", "queries with api_list and `relevant APIs`", aliases=["query_file"], **many)
     add_flag(prepare, "index_file", "the ids of the test queries", **many)
-    add_flag(prepare, "output_dir", "where the files go", metavar="FOLDER")
+    add_flag(prepare, "output", "where the files go", aliases=["output_dir"], metavar="FOLDER")
     add_flag(prepare, "dataset_name", "accepted, and unused as in ToolBench", metavar="TEXT")
     add_command(actions, "train", "fine-tune an encoder on Ray Train", _train, RetrieverTraining, config=False)
 
 
 def _prepare(arguments: Arguments) -> int:
-    require_flags(arguments, "query_file", "index_file", "output_dir")
-    files, counts = training_files(arguments.query_file, arguments.index_file)
-    with claimed(folder := Folder(arguments.output_dir)):
+    require_flags(arguments, "queries", "index_file", "output")
+    files, counts = training_files(arguments.queries, arguments.index_file)
+    with claimed(folder := Folder(arguments.output)):
         for name, text in files.items():
             folder.write(name, text.encode())
     if counts["unlisted"]:
@@ -213,9 +213,9 @@ def _train(arguments: Arguments) -> int:
     data = read_data(recipe, note)
     recipe = recipe.model_copy(update={"model_name": placed(recipe.model_name)})
     fingerprint(recipe.model_name)
-    output = JobFolder(recipe.output_path, "--output_path")
+    output = JobFolder(recipe.output_path, "--output")
     if output.entries():
-        raise InputError(f"{output.name}: the folder is not empty; choose another --output_path")
+        raise InputError(f"{output.name}: the folder is not empty; choose another --output")
     # Saving a model imports DeepSpeed where that is installed, which logs to stdout.
     with output.claimed(), output.writing() as folder, redirect_stdout(sys.stderr):
         if recipe.local:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engine.core.errors import InputError
 from engine.core.task import Task
@@ -20,10 +20,6 @@ from engine.retrieval.settings import IndexSettings, RetrievalSettings, plan_ret
 from engine.toolbench import schemas
 from engine.toolbench.queries import ToolDirectory, unique
 from engine.toolbench.schemas import overview
-
-if TYPE_CHECKING:
-    pass
-
 
 FIND_TOOLS = "find_tools"
 _DESCRIPTION = "Look for more functions, if none of the others fits. Those that are found can be called in later steps."
@@ -40,7 +36,7 @@ def plan_corpus(plan: Plan) -> Corpus | None:
     if not settings.open_domain:
         for name in RetrievalSettings.model_fields.keys() - {"index_dir"}:
             if getattr(settings, name) != RetrievalSettings.model_fields[name].default:
-                raise InputError(f"--{name} needs --corpus: the APIs to retrieve from")
+                raise InputError(f"--{settings.names_of(name)[0]} needs --corpus: the APIs to retrieve from")
         return None
     if plan.suite:
         raise InputError("--task brings its own tools; leave out --corpus")

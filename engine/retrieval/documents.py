@@ -22,6 +22,7 @@ _JSON_KEY = re.compile(r'"([^"]{1,80})":')
 MAX_DOCUMENTS = 5_000_000
 _MODULE_AND_NAME = re.compile(r"[\w.]+:\w+|.*\.py(:\w+)?")
 _CONFIG_KEYS = {"openapi": {"openapi", "swagger", "openapiServers"}, "mcp": {"mcpServers", "servers"}}
+_SOURCES = ("python", "openapi", "mcp")
 _MAX_CONFIG_BYTES = 128 << 20
 
 
@@ -29,13 +30,14 @@ _MAX_CONFIG_BYTES = 128 << 20
 class Document:
     """`api` is `raw` after checking. `binding` says how to call it; a ToolBench API gets one when a run is planned.
 
-    `listed` is the entry from which the system text describes its tool.
+    `listed` is the entry from which the system text describes its tool. A model wrote the `likely_queries`.
     """
 
     api: ApiEntry
     raw: RawEntry
     binding: Binding | None = None
     listed: ApiEntry | None = None
+    likely_queries: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, raw: Any, place: str) -> "Document":
@@ -110,7 +112,10 @@ def render(document: Document, style: Style) -> str:
     api = document.api
     about = " ".join(((api.api_description or "").strip() or api.tool_description or "").split())
     names = ", ".join(spaced(parameter.name) for parameter in document.parameters)
-    title = f"{spaced(api.category_name)}, {spaced(api.tool_name)}: {spaced(api.api_name)}"
+    # The kind of source says nothing of an API, and a function that is its own tool is named once.
+    category = "" if api.category_name in _SOURCES else api.category_name
+    owners = ", ".join(spaced(name) for name in (category, api.tool_name) if name and name != api.api_name)
+    title = f"{owners}: {spaced(api.api_name)}" if owners else spaced(api.api_name)
     return encodable(f"{title}. {about[:400]} {names[:150]}".strip())
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from engine.models.local.linear import speed_up_linears
 
 # No model reads further, and a tokenizer would still work through all of it.
 _MAX_CHARACTERS = 32_768
+# A model with a long context would take many seconds over a question that holds a whole file.
+_MAX_QUESTION = 2048
+_SHORT = 128
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 class Encoder:
@@ -31,14 +36,18 @@ class Encoder:
         self._batch_size = 256 if self.on_gpu else 32
 
     def questions(self, texts: Sequence[str]) -> np.ndarray:
-        return self._encode(self.model.encode_query, texts)
+        return self._encode(self.model.encode_query, "query", [text[:_MAX_QUESTION] for text in texts])
 
     def documents(self, texts: Sequence[str]) -> np.ndarray:
-        return self._encode(self.model.encode_document, texts)
+        return self._encode(self.model.encode_document, "document", texts)
 
-    def _encode(self, method: Any, texts: Sequence[str]) -> np.ndarray:
-        cut = [readable(text) for text in texts]
-        vectors = method(cut, batch_size=self._batch_size, normalize_embeddings=True, show_progress_bar=False)
+    def _encode(self, method: Any, task: str, texts: Sequence[str]) -> np.ndarray:
+        """Only texts of like length share a batch, since each is padded to the longest."""
+        sizes = np.array([(len(text) // _SHORT).bit_length() for text in texts])
+        groups = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
+        encode = partial(method, prompt=prompt_of(self.model, task), normalize_embeddings=True, show_progress_bar=False)
+        encoded = [encode([readable(texts[at]) for at in group], batch_size=self._batch_size) for group in groups]
+        vectors = np.concatenate(encoded)[np.concatenate(groups).argsort()]
         if not np.isfinite(vectors).all():
             raise InputError("the retrieval model gives vectors that are not numbers; its weights are damaged")
         return np.asarray(vectors, np.float32)
@@ -56,6 +65,14 @@ class Reranker:
         return self._model.predict(texts, activation_fn=torch.nn.Identity(), show_progress_bar=False)
 
 
+def prompt_of(model: Any, task: str) -> str | None:
+    """The text that the model wants before a `query` or a `document`.
+
+    sentence-transformers gives every model empty prompts of those names, which hide a `passage` or a default prompt.
+    """
+    return next(filter(None, map(model.prompts.get, (*_PROMPT_NAMES[task], model.default_prompt_name))), None)
+
+
 def readable(text: str) -> str:
     return encodable(text[:_MAX_CHARACTERS])
 
@@ -67,6 +84,8 @@ def _load(kind: Any, path: str, device: str) -> Any:
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: this process sees no GPU")
     try:
-        return kind(on_disk(path), device="cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        model = kind(on_disk(path), device="cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
     except Exception as error:
         raise InputError(f"{path}: cannot be loaded: {one_line(error)}") from None
+    # Most CPUs only emulate the 16 bits that some checkpoints ask for.
+    return model.float() if model.device.type == "cpu" else model

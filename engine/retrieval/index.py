@@ -25,6 +25,7 @@ from engine.core.folder import Folder, StorageError, below
 from engine.core.terminal import Note
 from engine.models.checkpoint import cache_folder
 from engine.retrieval.documents import Document, render
+from engine.retrieval.likely_queries import with_likely_queries
 from engine.retrieval.settings import RetrieverPlan
 
 if TYPE_CHECKING:
@@ -99,23 +100,27 @@ class VectorIndex:
         )
         return np.stack([row[order[:count]] for row, order in zip(rows, best, strict=True)])
 
-    def similarities(self, queries: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return _products(queries, self.vectors[places])
-
     def spread(self, queries: np.ndarray) -> float:
         """The usual deviation of these queries' cosines over the corpus. Models differ in it several times over."""
-        return max(float(_products(queries, self._sample).std(axis=1).mean()), 0.01)
+        return max(float(cosines(queries, self._sample).std(axis=1).mean()), 0.01)
 
 
-def _products(queries: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def cosines(queries: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Without BLAS, whose threads would go on spinning and take the cores from the encoder's."""
     return np.einsum("qd,vd->qv", queries, vectors)
 
 
+def unit_sums(vectors: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each group, the direction of the sum of its vectors. `groups` has each vector's, numbered from 0."""
+    sums = np.zeros((groups.max() + 1, vectors.shape[1]), np.float32)
+    np.add.at(sums, groups, vectors)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-12)
+
+
 class IndexStore:
-    def __init__(self, folder: str | None, model: str, note: Note) -> None:
+    def __init__(self, folder: str, model: str, note: Note) -> None:
         """`model` is the model's identity, and `note` is told of each file that is of no use."""
-        self._folder = Folder(below(folder or str(cache_folder("indexes")), _hash(model)[:16]))
+        self._folder = Folder(below(folder, _hash(model)[:16]))
         self._model = model
         self._note = note
 
@@ -204,16 +209,27 @@ class Index:
 def build_index(
     documents: Sequence[Document], options: RetrieverPlan, folder: str | None, note: Note, embed: Embed | None = None
 ) -> Index:
-    """Embeds what `folder` lacks, with `embed` or else in this process."""
+    """Embeds what `folder` lacks, with `embed` or else in this process.
+
+    An API's vector lies halfway between that of its docs and that of its likely queries, if it has any.
+    """
 
     def announced(texts: list[str]) -> np.ndarray:
         if len(texts) >= _ANNOUNCED:
-            note(f"embedding {len(texts):,} of {len(documents):,} APIs with {options.model}")
+            note(f"embedding {len(texts):,} new texts for {len(documents):,} APIs with {options.model}")
         return embed(texts) if embed else load_encoder(options).documents(texts)
 
     load_faiss()
+    folder = folder or str(cache_folder("indexes"))
+    if options.writer:
+        documents = with_likely_queries(documents, options.writer, folder, note)
     texts = [render(document, options.style) for document in documents]
-    vectors, fresh, path = IndexStore(folder, options.identity, note).embedded(texts, announced)
+    queries = [query for document in documents for query in document.likely_queries]
+    vectors, fresh, path = IndexStore(folder, options.identity, note).embedded(texts + queries, announced)
+    if queries:
+        counts, places = np.array([len(document.likely_queries) for document in documents]), np.arange(len(texts))
+        vectors[len(texts) :] /= counts.repeat(counts)[:, None]
+        vectors = unit_sums(vectors, np.concatenate([places, places.repeat(counts)]))
     return Index(documents, vectors, options, fresh, path)
 
 

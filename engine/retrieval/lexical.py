@@ -30,9 +30,8 @@ _stemmer = Stemmer.Stemmer("english")
 _stemming = threading.Lock()
 _MAX_FIELD = 2000
 _MAX_EXAMPLE = 100
-# A best match that scores less than this many of the rarest terms may be chance, and is not scaled up to 1.
-_SURE_TERMS = 1.5
-_SURE_RUNS = 3.0
+# BM25 weighs a word by how rare it is, and in a handful of APIs none can look rare. They are scaled up to so many.
+_FEW_APIS = 100
 
 
 def stems(text: str) -> list[str]:
@@ -68,8 +67,6 @@ class Bm25:
     """Scores many queries in one sparse product. A term counts once, however often a query repeats it."""
 
     def __init__(self, documents: Sequence[list[str]], k1: float) -> None:
-        #: The weight of a term that one document has.
-        self.rarest = float(np.log1p((len(documents) - 0.5) / 1.5))
         self._columns: dict[str, int] = {}
         self._weights = scipy.sparse.csr_array((0, len(documents)), dtype=np.float32)
         if any(documents):
@@ -78,6 +75,9 @@ class Bm25:
             self._columns = index.vocab_dict
             arrays = (index.scores["data"], index.scores["indices"], index.scores["indptr"])
             self._weights = scipy.sparse.csr_array(arrays, shape=(len(self._columns), len(documents)))
+
+    def knows(self, term: str) -> bool:
+        return term in self._columns
 
     def scores(self, queries: Sequence[Iterable[str]]) -> np.ndarray:
         """One row for each query, and one column for each document."""
@@ -88,31 +88,30 @@ class Bm25:
 
 
 class Lexicon:
-    """Each score is a share of the whole question's best, so it lies between 0 and 1."""
-
     def __init__(self, documents: Sequence[Document], tool_of: np.ndarray) -> None:
         terms = [_terms(document) for document in documents]
         tools: list[list[str]] = [[] for _ in range(tool_of.max() + 1)]
         for tool, own in zip(tool_of, terms, strict=True):
             tools[tool] += own
-        self._words = Bm25(terms, k1=2.5)
+        self._scale = max(math.log1p(_FEW_APIS) / math.log1p(len(documents)), 1)
+        self._words = Bm25(terms, k1=1.2)
         self._tools = Bm25(tools, k1=2.5)
         self._names = Bm25([letter_runs(spaced(" ".join(document.label))) for document in documents], k1=1.2)
 
     def scores(self, parts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each part against each API's words and against its name, and all parts against each tool."""
+        """Each part against each API's words and against its name, and all parts against each tool.
+
+        The scores are scaled by the share of the question's words that the corpus has. Where that is low, the question
+        is put in other words than the docs, and a word that does match may do so by chance.
+        """
         words = [stems(part) for part in parts]
+        asked = set().union(*words)
+        trust = self._scale * (sum(map(self._words.knows, asked)) + 0.5) / (len(asked) + 1)
         return (
-            _shares(self._words, words, _SURE_TERMS)[1:],
-            _shares(self._names, [letter_runs(part) for part in parts], _SURE_RUNS)[1:],
-            _shares(self._tools, [[word for part in words for word in part]], _SURE_TERMS)[0],
+            trust * self._words.scores(words),
+            trust * self._names.scores([letter_runs(part) for part in parts]),
+            trust * self._tools.scores([asked])[0],
         )
-
-
-def _shares(index: Bm25, parts: list[list[str]], sure: float) -> np.ndarray:
-    """The first row is for all parts together."""
-    scores = index.scores([[term for part in parts for term in part], *parts])
-    return scores / max(scores[0].max(), sure * index.rarest)
 
 
 def _terms(document: Document) -> list[str]:
@@ -128,6 +127,7 @@ def _terms(document: Document) -> list[str]:
         (1, " ".join(parameter.description for parameter in parameters)),
         (1, " ".join(str(parameter.default or "")[:_MAX_EXAMPLE] for parameter in parameters)),
         (1, " ".join(document.result_keys())),
+        (1, " ".join(document.likely_queries)),
     )
     return [term for weight, text in fields if text for term in stems(text[:_MAX_FIELD]) * weight]
 

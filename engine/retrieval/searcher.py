@@ -1,33 +1,33 @@
 """A retriever in this process. It fuses BM25 with embeddings, and each part of a question casts one vote.
 
-The evidence for an API, given a part, is a weighted sum; a softmax over APIs makes it a share of the vote. So a part
-with one clear match puts that API near the top, and small talk, which matches many a little, lifts none. The weights
-were fitted on StableToolBench's G1_instruction and G2_instruction alone.
+The evidence for an API is a sum: how well the part matches the API, and how well the whole question matches its tool,
+each in words and in meaning. A softmax over APIs makes that a share of the vote. So a part with one clear match puts
+that API near the top, and small talk, which matches many a little, lifts none.
+
+BM25 is not scaled to its best hit, so a weak match of words stays weak, and meaning decides. The four weights were
+fitted on the development halves of `benchmarks/retrieval_sets.py`, for two encoders at once.
 """
 
 import asyncio
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import softmax
 
 from engine.core.errors import InputError
 from engine.retrieval.documents import Document, render
 from engine.retrieval.encoder import Encoder, Reranker
-from engine.retrieval.index import VectorIndex
+from engine.retrieval.index import VectorIndex, cosines, unit_sums
 from engine.retrieval.lexical import Lexicon, parts
 from engine.retrieval.lookup import Hit, Lookup, ToolNames
 from engine.retrieval.settings import RetrieverPlan
 
-_WORDS = 3.5
-_NAME = 1.5
-_MEANING = 0.6
-_TOOL = 4.5
+_WORDS = 0.23
+_NAME = 0.046
+_MEANING = 0.42
 # A tool with more APIs matches more words by chance. The fit saw few tools of more than ten.
-_TOOL_SIZE, _MAX_TOOL_SIZE = 0.65, 10
-_TOOL_AFTER_VOTE = 0.28
+_TOOL_SIZE, _MAX_TOOL_SIZE = 0.48, 10
 _CANDIDATES = 50
 _BATCH = 64
 _RERANKED = 10
@@ -43,24 +43,29 @@ class Fusion:
         self._crowding = (_TOOL_SIZE * np.log(sizes / sizes.min())).astype(np.float32)
         self._lexicon = Lexicon(documents, self._tool_of)
         self._index = index
+        self._tool_vectors = unit_sums(index.vectors, self._tool_of)
 
     def score(
         self, parts: Sequence[str], vectors: np.ndarray, count: int, excluded: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The places of at least `count` documents, if so many are not excluded, and their scores from 0 to 1."""
+        """The places of at least `count` documents, if so many are not excluded, and their scores from 0 to 1.
+
+        The first of `vectors` is the whole question's, and the others are those of its parts.
+        """
         words, names, tools = self._lexicon.scores(parts)
-        context = (_TOOL * tools - self._crowding)[self._tool_of]
+        context = (_WORDS * tools - self._crowding)[self._tool_of]
         lexical = self._lexical_weight * (_WORDS * words + _NAME * names + context)
         lexical[:, excluded] = -np.inf
         depth = min(max(count, _CANDIDATES), len(context))
         by_words = np.argpartition(-lexical, depth - 1, axis=1)[:, :depth]
         by_meaning = self._index.nearest(vectors, depth + len(excluded))
-        places = np.setdiff1d(np.concatenate([by_words, by_meaning], axis=1), excluded)
+        places = np.setdiff1d(np.concatenate([by_words, by_meaning], axis=None), excluded)
         if not len(places):
             return places, np.empty(0)
-        meaning = self._index.similarities(vectors, places) / self._index.spread(vectors)
-        votes = log_softmax(lexical[:, places].astype(np.float64) + self._dense_weight * _MEANING * meaning, axis=1)
-        return places, np.exp(votes.max(axis=0) + self._lexical_weight * _TOOL_AFTER_VOTE * (context[places] - _TOOL))
+        meaning = cosines(vectors[1:], self._index.vectors[places])
+        meaning += cosines(vectors[:1], self._tool_vectors[self._tool_of[places]])
+        evidence = lexical[:, places] + self._dense_weight * _MEANING * meaning / self._index.spread(vectors)
+        return places, softmax(evidence.astype(np.float64), axis=1).max(axis=0)
 
 
 class Searcher:
@@ -91,11 +96,14 @@ class Searcher:
         """The questions are encoded together. A lookup gets `top_k` hits, or every API if there are fewer."""
         for lookup in lookups:
             self.check(lookup)
-        pieces = [parts(lookup.question) if self._fusion else [lookup.question] for lookup in lookups]
+        asked = [[lookup.question, *(parts(lookup.question) if self._fusion else ())] for lookup in lookups]
+        distinct = list(dict.fromkeys(text for texts in asked for text in texts))
         with self._turn:
-            encoded = self._encoder.questions([piece for own in pieces for piece in own])
-            vectors = np.split(encoded, list(accumulate(map(len, pieces))))
-            return [self._hits(*each) for each in zip(lookups, pieces, vectors, strict=False)]
+            encoded = dict(zip(distinct, self._encoder.questions(distinct), strict=True))
+            return [
+                self._hits(lookup, texts[1:], np.stack([encoded[text] for text in texts]))
+                for lookup, texts in zip(lookups, asked, strict=True)
+            ]
 
     def stream(self, lookups: Sequence[Lookup]) -> Iterator[list[Hit]]:
         """As `search`, for any number of lookups."""
@@ -109,7 +117,7 @@ class Searcher:
             places, scores = self._fusion.score(pieces, vectors, count, excluded)
         else:
             places = np.setdiff1d(self._index.nearest(vectors, count + len(excluded)), excluded)
-            scores = self._index.similarities(vectors, places)[0]
+            scores = cosines(vectors, self._index.vectors[places])[0]
         best = np.argsort(-scores, kind="stable")[:count]
         hits = [Hit(self._documents[places[at]], float(scores[at])) for at in best]
         return self._reranked(lookup.question, hits)[: lookup.top_k]

@@ -11,14 +11,18 @@ from engine.core.errors import InputError
 from engine.core.files import read_object
 from engine.core.options import RETRIEVAL, Device, Options, PathText, RaySettings, Texts, described, free, option
 from engine.models.checkpoint import fingerprint, on_disk, placed
+from engine.models.plan import ModelPlan
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_MODEL = "ibm-granite/granite-embedding-small-english-r2"
+SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 #: Training leaves this file beside the weights.
 MARKER, MARKER_VERSION = "toolgrove_retriever.json", 1
 
 Style = Literal["plain", "toolbench"]
 Ranking = Literal["hybrid", "dense"]
 
+# Raised whenever the same model would give a text another vector, or a resumed run would rank in another way.
+_REVISION = 2
 _MODULE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*/config.json")
 
 
@@ -30,6 +34,7 @@ class IndexSettings(Options):
     document_text: Style | None = free(RETRIEVAL, "what that model embeds (default: what it was trained on)")
     ranking: Ranking | None = free(RETRIEVAL, "dense is the cosine alone (default: hybrid, or dense with --compat)")
     reranker: PathText | None = free(RETRIEVAL, "a cross-encoder that reorders the best hits")
+    query_writer: PathText | None = free(RETRIEVAL, "a model, or a YAML file of one, to write likely queries for APIs")
     index_dir: PathText | None = free(RETRIEVAL, "saved indexes: a path or a URI (default: ~/.cache/toolgrove/indexes)")
 
 
@@ -52,7 +57,7 @@ class RetrievalSettings(IndexSettings):
 class RetrieverTraining(RaySettings):
     data_path: str = described("a folder with corpus.tsv, the queries and the qrels", ...)
     output_path: str = described("a new or empty folder for the best model: a path or a URI", ...)
-    model_name: str = described("the model to start from; a bare encoder is mean-pooled", DEFAULT_MODEL)
+    model_name: str = described("the model to start from; a bare one is mean-pooled", SMALL_MODEL, aliases=["encoder"])
     num_epochs: int = described("passes over the pairs", 5, ge=1, le=10_000)
     train_batch_size: int = described("pairs in one step, on each worker", 32, ge=1, le=8192)
     learning_rate: float = described("AdamW's peak rate", 2e-5, gt=0, le=1)
@@ -68,7 +73,7 @@ class RetrieverTraining(RaySettings):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RetrieverPlan:
-    """`identity` changes whenever the model's vectors would."""
+    """`identity` changes whenever the index's vectors would. The `writer` writes likely queries for each API."""
 
     model: str
     identity: str
@@ -77,20 +82,31 @@ class RetrieverPlan:
     lexical_weight: float = 1
     dense_weight: float = 1
     reranker: str | None = None
+    writer: ModelPlan | None = None
     device: str = "auto"
 
 
 def plan_retriever(settings: IndexSettings, device: str = "auto") -> RetrieverPlan:
     """Raises `InputError` if a model does not exist."""
+    from engine.retrieval.likely_queries import plan_writer, writer_key
+
     model, reranker = placed(settings.retrieval_model_path or DEFAULT_MODEL), settings.reranker
-    identity, copy = fingerprint(model), on_disk(model)
+    identity, copy = f"{fingerprint(model)}-{_REVISION}", on_disk(model)
     if os.path.isdir(copy):
         files = (path.read_bytes() for pattern in _MODULE_FILES for path in sorted(Path(copy).glob(pattern)))
         identity += "-" + hashlib.sha256(b"\0".join(files)).hexdigest()[:8]
     if reranker:
         fingerprint(reranker := placed(reranker))
-    style, ranking = settings.document_text or _trained_on(copy), settings.ranking or "hybrid"
-    return RetrieverPlan(model=model, identity=identity, style=style, ranking=ranking, reranker=reranker, device=device)
+    writer = plan_writer(settings.query_writer, device) if settings.query_writer else None
+    return RetrieverPlan(
+        model=model,
+        identity=f"{identity} + {writer_key(writer)}" if writer else identity,
+        style=settings.document_text or _trained_on(copy),
+        ranking=settings.ranking or "hybrid",
+        reranker=reranker,
+        writer=writer,
+        device=device,
+    )
 
 
 def _trained_on(model: str) -> Style:

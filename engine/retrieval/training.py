@@ -15,7 +15,7 @@ import transformers
 from engine.core.errors import InputError
 from engine.core.terminal import Note
 from engine.retrieval.documents import Document, render
-from engine.retrieval.encoder import Encoder, readable
+from engine.retrieval.encoder import Encoder, prompt_of, readable
 from engine.retrieval.examples import Batch, Data, Examples
 from engine.retrieval.index import VectorIndex
 from engine.retrieval.metrics import compare, ndcg
@@ -61,7 +61,7 @@ class ContrastiveLoss(torch.nn.Module):
         vectors = []
         for start in range(0, len(order), size):
             group = [readable(texts[place]) for place in order[start : start + size]]
-            features = self.model.preprocess(group, prompt=self.model.prompts.get(task) or None, task=task)
+            features = self.model.preprocess(group, prompt=prompt_of(self.model, task), task=task)
             placed = {k: v.to(self.model.device) if torch.is_tensor(v) else v for k, v in features.items()}
             with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._mixed):
                 vectors.append(self.model(placed, task=task)["sentence_embedding"])

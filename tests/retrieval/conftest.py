@@ -2,12 +2,18 @@ import json
 
 import pytest
 
+from engine.retrieval.settings import SMALL_MODEL
 from tests.support.apis import APIS, queries, save_tiny_encoder, write_json
 
 
 @pytest.fixture(autouse=True)
 def own_index_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.retrieval.index.cache_folder", lambda name: tmp_path / name)
+
+
+@pytest.fixture(autouse=True)
+def small_encoder(monkeypatch):
+    monkeypatch.setattr("engine.retrieval.settings.DEFAULT_MODEL", SMALL_MODEL)
 
 
 @pytest.fixture

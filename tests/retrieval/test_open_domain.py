@@ -134,7 +134,7 @@ def test_a_run_resumes_only_with_the_same_corpus_and_retriever(run, tmp_path, ti
     ("settings", "message"),
     [
         ({"service_url": None}, "nothing can run"),
-        ({"corpus_tsv_path": None}, "--retrieved_api_nums needs --corpus"),
+        ({"corpus_tsv_path": None}, "--top_k needs --corpus"),
         ({"excluded_tools": "Nobody"}, "'Nobody' is not in the corpus"),
         ({"excluded_tools": [entry["tool_name"] for entry in APIS]}, "no API of the corpus is left"),
     ],
