@@ -38,7 +38,7 @@ def executor_for(settings: RaySettings) -> Executor:
 
 
 def infer(queries: Queries | None = None, *, config: Settings | Place | None = None, **settings: Any) -> Run:
-    """Search for an answer to each query, and store the trees in `output_answer_file`.
+    """Search for an answer to each query, and store the trees in `output`.
 
     `queries` are texts or entries of a query file, and without them `input_query_file` is read. The keywords are the
     fields of `Settings`, and `config` may be a `Settings` too.
@@ -62,7 +62,7 @@ def evaluate_bfcl(*, config: Place | None = None, **settings: Any) -> BfclResult
 
 
 def generate(*, config: Place | None = None, **settings: Any) -> Generated:
-    """Have a model write queries for sampled APIs, and store them as query files in `output_dir`."""
+    """Have a model write queries for sampled APIs, and store them as query files in `output`."""
     loaded = GenerationSettings.load(settings, config)
     return run_generation(loaded, executor_for(loaded))
 
@@ -70,7 +70,7 @@ def generate(*, config: Place | None = None, **settings: Any) -> Generated:
 def train(
     *, config: Place | None = None, on_progress: Callable[[LogPoint], None] | None = None, **settings: Any
 ) -> Trained:
-    """Fine-tune `model_name_or_path` on `data_path`, and export the model to `output_dir`.
+    """Fine-tune `model` on `data`, and export the model to `output`.
 
     `on_progress` gets each point of the log. A loss that is not finite raises `ToolgroveError`.
     """
@@ -92,7 +92,7 @@ def rl(
     on_progress: Callable[[LogPoint], None] | None = None,
     **settings: Any,
 ) -> Reinforced:
-    """Train `model_path` on the rewards of its own attempts at the tasks, and export the best model to `output_dir`.
+    """Train `model` on the rewards of its own attempts at the tasks, and export the best model to `output`.
 
     The tasks are named as for `infer`. `on_progress` gets each point of the log.
     """

@@ -38,7 +38,7 @@ class JobFolder(Folder):
     MANIFEST = MARKER = ""
     VERSION = 1
 
-    def __init__(self, location: str, flag: str | None = "--output_dir") -> None:
+    def __init__(self, location: str, flag: str | None = "--output") -> None:
         super().__init__(location)
         # `ray job submit` runs in a copy of the working folder, which Ray deletes afterwards.
         if flag and "/runtime_resources/working_dir_files/" in self.name:

@@ -190,7 +190,7 @@ class Native(Format):
 
     def __init__(self, pack: Pack, options: FormatOptions) -> None:
         if options.template is None:
-            raise NoTools("the native format needs a model with a chat template; give --model_path")
+            raise NoTools("the native format needs a model with a chat template; give --model")
         super().__init__(pack, options)
         self._template = options.template
         self._max_calls = options.max_calls

@@ -80,7 +80,7 @@ def run_job(
     """Bad input leaves the folder as it was. With `only`, the queries of other ids are left for later."""
     started = time.monotonic()
     if not (location := settings.output_answer_file):
-        raise InputError("--output_answer_file is needed: the folder for the run")
+        raise InputError("--output is needed: the folder for the run")
     folder = RunFolder(location, settings.method_name)
     if settings.protocol == "auto" and not settings.overwrite and folder.implies_finish():
         settings = settings.model_copy(update={"protocol": "finish"})
@@ -208,7 +208,7 @@ def _tasks(plan: Plan, queries: Queries | None) -> tuple[list[Task], str]:
         source = settings.input_query_file
         parsed = read_queries(source)
     else:
-        raise InputError("--input_query_file is needed, or else --task or --question")
+        raise InputError("--queries is needed, or else --task or --question")
     return (tasks_in_suite if plan.suite else resolve_tasks)(parsed, plan, source), source
 
 
@@ -217,7 +217,7 @@ def _check_tools(plan: Plan, tasks: Sequence[Task], source: str, corpus: Corpus 
     findable = corpus.bindings if corpus else []
     plan.overrides.check(binding.spec.name for own in (findable, *(t.bindings for t in tasks)) for binding in own)
     found = min(settings.retrieved_api_nums * (1 + settings.tool_lookups), len(findable)) + bool(settings.tool_lookups)
-    advice = "lower --retrieved_api_nums or --tool_lookups" if corpus else "narrow them with a retriever: see --corpus"
+    advice = "lower --top_k or --tool_lookups" if corpus else "narrow them with a retriever: see --corpus"
     found += len(plan.pack.offer((), dead_ends=plan.rules().dead_ends))
     for task in tasks:
         with prefixed(f"{source}: query {task.id}"):

@@ -12,6 +12,7 @@ from engine.core.options import FILES, SEARCH, TASKS, Options, PathText, free, o
 from engine.core.plugins import Reference, require_plugin
 from engine.execution import ExecutionSettings
 from engine.formats.pack import Pack, load_pack
+from engine.models.checkpoint import read_card
 from engine.models.plan import CHAT, ModelPlan, plan_model
 from engine.models.settings import ModelSettings
 from engine.retrieval.lookup import Corpus
@@ -239,7 +240,11 @@ def plan_run(settings: Settings) -> Plan:
         changed |= {name: [*defaults.get(name, ()), *getattr(settings, name)] for name in ("openapi", "mcp")}
         if loaded.live and (settings.replay or settings.simulate):
             raise InputError("--task: its state is on a live service, which --replay and --simulate never call")
-        pack = pack if settings.prompt_pack else suite_pack(loaded, pack)
+        if not settings.prompt_pack:
+            pack = suite_pack(loaded, pack)
+        elif not (pack.system or loaded.coached) and read_card(os.path.dirname(settings.prompt_pack)):
+            # The pack of a model that was trained on other tasks must not hide this suite's rules.
+            pack = suite_pack(replace(loaded, examples=()), pack)
     tools = [Reference.parse(tool) if isinstance(tool, str) else tool for tool in settings.tools]
     return Plan(
         settings=settings.model_copy(update=changed),

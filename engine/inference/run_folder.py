@@ -64,7 +64,7 @@ class RunFolder(JobFolder):
     MANIFEST, MARKER = "manifest.json", "toolgrove_run"
 
     def __init__(self, location: str, method: str = "") -> None:
-        super().__init__(location, "--output_answer_file" if method else None)
+        super().__init__(location, "--output" if method else None)
         self._method = method
 
     def open(self, identity: dict[str, Any], query_ids: Sequence[str], settings: Settings) -> list[str]:

@@ -149,7 +149,7 @@ def base_model(folder: str) -> str | None:
     if not (base and isinstance(base, str)) or (os.path.isabs(base) and not os.path.isdir(base)):
         raise InputError(
             f"{file}: its base model ({base}) is not there; correct base_model_name_or_path, "
-            "or give the base as --model_path and this folder as --lora_path"
+            "or give the base as --model and this folder as --lora_path"
         )
     return base
 

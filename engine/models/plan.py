@@ -157,7 +157,7 @@ def _backbone(settings: ModelSettings) -> dict[str, Any]:
         if ":" not in backbone:
             raise InputError(
                 f"--backbone_model {backbone}: expected {HUGGING_FACE}, {CHAT}, {COMPLETIONS} or file.py:name; "
-                "a Hugging Face model goes in --model_path"
+                "a Hugging Face model goes in --model"
             )
         return {"factory": Reference.parse(backbone)}
     if backbone == CHAT:
@@ -176,15 +176,15 @@ def _backbone(settings: ModelSettings) -> dict[str, Any]:
     if backbone == HUGGING_FACE:
         return {"backbone": HUGGING_FACE, "format": format, "checkpoint": _checkpoint(settings, released)}
     if not (served := settings.chatgpt_model or settings.model_path):
-        raise InputError("--backbone_model davinci needs --chatgpt_model, the model's name at the endpoint")
+        raise InputError("--backbone_model davinci needs --remote_model, the model's name at the endpoint")
     if format in ("xlam", "native") and not settings.model_path:
-        raise InputError(f"--format {format} needs --model_path, for the model's chat template")
+        raise InputError(f"--format {format} needs --model, for the model's chat template")
     return {"backbone": COMPLETIONS, "format": format, "remote_model": served, "credentials": _credentials(settings)}
 
 
 def _checkpoint(settings: ModelSettings, released: bool) -> Checkpoint:
     if not settings.model_path:
-        raise InputError("--model_path is needed: a Hugging Face model's hub name or folder")
+        raise InputError("--model is needed: a Hugging Face model's hub name or folder")
     if settings.lora and not settings.lora_path:
         raise InputError("--lora needs --lora_path")
     # Where RoPE is stretched unasked, the default context is what it is stretched to.

@@ -85,7 +85,7 @@ class ModelSettings(DeviceSettings, EndpointSettings, PromptSettings):
         LOCAL, "what runs the weights: Toolgrove itself, or a server that each replica starts", "builtin"
     )
     tensor_parallel: int = free(LOCAL, "GPUs that each replica's server spreads the model over", 1, ge=1, le=64)
-    gguf: LocalPath | None = free(LOCAL, "the weights for llama-server; --model_path still gives the tokenizer")
+    gguf: LocalPath | None = free(LOCAL, "the weights for llama-server; --model still gives the tokenizer")
     server_program: LocalPath | None = free(LOCAL, "the server's program (default: the runtime's name, on the PATH)")
     server_flags: str | None = free(LOCAL, 'more flags for the server, as in --server_flags="--quantization fp8"')
 

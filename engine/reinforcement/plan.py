@@ -96,7 +96,7 @@ def make_plan(
     if not job.tasks:
         raise InputError("every task to train on is also in tune_on or test_on; give `rl` others")
     if not (model.checkpoint and model.format):
-        raise InputError("--backbone_model: only a Hugging Face model in --model_path can be trained")
+        raise InputError("--backbone_model: only a Hugging Face model in --model can be trained")
     settings = fitted_to(model.checkpoint, settings, output)
     if not settings.lora and "learning_rate" not in settings.model_fields_set:
         settings = settings.model_copy(update={"learning_rate": FULL_RATE})
@@ -138,7 +138,7 @@ def make_plan(
 
 def _check_settings(settings: RlSettings) -> None:
     if not (settings.model_path and settings.output_dir):
-        raise InputError("--model_path and --output_dir are needed")
+        raise InputError("--model and --output are needed")
     if (settings.forks or 0) >= settings.rollouts:
         raise InputError("--forks must be fewer than --rollouts, since a fork needs a path to branch off")
     if settings.scorer and any(getattr(settings, name) for name in _JUDGES):

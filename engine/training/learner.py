@@ -96,7 +96,7 @@ class Learner:
         with output.reading(f"{CHECKPOINTS}/{name}") as folder, loading(f"{output.name}/{CHECKPOINTS}/{name}"):
             found, state = self.engine.load_checkpoint(folder, _TAG, load_module_strict=not self._plan.settings.lora)
             if not found:
-                raise FileNotFoundError("its files are gone; pass --overwrite_output_dir to start again")
+                raise FileNotFoundError("its files are gone; pass --overwrite to start again")
         return state["toolgrove"]
 
     def export(self) -> None:

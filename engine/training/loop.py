@@ -138,7 +138,7 @@ def train_worker(plan: TrainingPlan, corpus: TrainingData, emit: Emit) -> list[L
 
 def start_learner(plan: LearnerPlan, steps: int, *, dropout: bool) -> "Learner":
     if not plan.output.manifest():
-        raise InputError(f"{plan.output.name}: a worker cannot see it; --output_dir must be shared by all nodes")
+        raise InputError(f"{plan.output.name}: a worker cannot see it; --output must be shared by all nodes")
     # DeepSpeed reads this as it is imported.
     os.environ["DS_ACCELERATOR"] = "cpu" if dist.get_backend() == "gloo" else "cuda"
     # A forked worker has imported torch before Ray set this.

@@ -77,9 +77,9 @@ class SweepFolder(JobFolder):
         self, identity: dict[str, Any], *, overwrite: bool, forget_calls: bool = False, unchanged: Collection[str] = ()
     ) -> None:
         """Start a sweep here, or check that the one which is here is the same."""
-        stored, way_out = self.manifest(), "choose another --output_dir, or pass --overwrite"
+        stored, way_out = self.manifest(), "choose another --output, or pass --overwrite"
         if stored is None and any(not info.base_name.startswith(".") for info in self.entries()):
-            raise InputError(f"{self.name}: it holds files of something else; choose another --output_dir")
+            raise InputError(f"{self.name}: it holds files of something else; choose another --output")
         if stored and overwrite:
             if not forget_calls and any(name.split("/")[-2:-1] == [JOURNAL] for name, _ in self.walk(TRIALS)):
                 raise InputError(f"{self.name}: it cannot be overwritten: its trials have made irreversible calls")

@@ -55,7 +55,7 @@ def test_every_qa_pipeline_flag_is_accepted(folder, cli):
         ("--tools none.py", "none.py: No such file"),
         ("--service_url ftp://sk-secret-123@x", "SERVICE_URL must be an http"),
         ("--backbone_model gpt", "expected toolllama"),
-        ("--backbone_model toolllama", "--model_path is needed"),
+        ("--backbone_model toolllama", "--model is needed"),
         ("--backbone_model toolllama --model_path ./none", "./none: no such model folder"),
         ("--backbone_model toolllama --model_path .", "the folder has no config.json"),
         ("--backbone_model toolllama --model_path m --lora", "--lora needs --lora_path"),

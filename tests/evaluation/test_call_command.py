@@ -132,7 +132,7 @@ def test_python_tools_can_give_the_functions(run, serve, tmp_path):
     [
         ({"model_pth": "x"}, [], "b: model_pth is not a setting; did you mean model_path?"),
         ("x", [], "b: expected a model's settings"),
-        ({"format": "hermes"}, [], "b: --model_path is needed"),
+        ({"format": "hermes"}, [], "b: --model is needed"),
         ({}, ["--today", "2026-01-01"], "--today need --cases"),
         ({}, ["--today", "soon"], "today: Input should be a valid date"),
         ({}, ["--cases", BUNDLED_CASES], "case 1: it has no `tools`, and no functions are given"),

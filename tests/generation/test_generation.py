@@ -170,7 +170,7 @@ def test_infer_runs_the_queries_made_from_real_apis(run, shared, tmp_path, serve
     ("flags", "cause"),
     [
         ("--output_dir HERE/out", "give the tools to write for"),
-        ("--tool_root_dir HERE/tools", "--output_dir is needed"),
+        ("--tool_root_dir HERE/tools", "--output is needed"),
         ("--tool_root_dir HERE/tools --output_dir HERE", "it holds train.json, which is not a generation's"),
         ("--api_files HERE/train.json --output_dir HERE/out", "train.json: there is no documented API"),
         ("--tool_root_dir HERE/tools --output_dir HERE/out --groups G4", "groups.0: Input should be 'G1'"),

@@ -112,7 +112,7 @@ def test_real_queries_run_without_a_key_against_simulated_tools(shared, tmp_path
     ("settings", "message"),
     [
         ({"task": "typewriter"}, "'typewriter' is none of the tasks"),
-        ({"task": "maths", "input_query_file": "q.json"}, "leave out --input_query_file"),
+        ({"task": "maths", "input_query_file": "q.json", "question": "Why?"}, "either queries or a question"),
         ({"task": "maths", "replay": "nowhere"}, "nowhere: not a recording"),
         ({"task": "maths", "simulator": "s.yaml"}, "--simulator needs --simulate"),
         ({"task": "maths", "effects": "ad=read"}, "no tool is named ad"),

@@ -1,7 +1,13 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import engine
+from engine import Case, Settings, Suite
+from engine.formats.pack import load_pack
+from engine.inference.plan import plan_run
+from engine.models.checkpoint import Card, write_card
 from tests.support.scripted import answer, call, give_up, reply
 
 ROOT = Path(__file__).parents[2]
@@ -49,3 +55,11 @@ def test_the_manuals_agent_solves_its_suite():
     namespace = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text("utf-8"), re.DOTALL)[1], namespace)
     assert (namespace["result"].summary["cases"], namespace["result"].summary["solved"]) == (50, 1)
+
+
+@pytest.mark.parametrize(("learned", "shown"), [("", "Never refund."), ("Be brief.", "Be brief.")])
+def test_a_model_that_learned_no_system_text_gets_the_suites(tmp_path, learned, shown):
+    pack = load_pack().model_copy(update={"system": learned, "protocol": "own"})
+    write_card(str(tmp_path), Card(format="hermes", context=512), pack)
+    suite = Suite(draw=lambda dice, split: [Case("Refund me.")], system="Never refund.")
+    assert plan_run(Settings.load({"model": tmp_path, "task": suite})).pack.system == shown

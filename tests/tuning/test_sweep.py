@@ -60,7 +60,7 @@ def test_a_bad_sweep_gets_one_line_and_leaves_no_folder(cli, write_sweep, tmp_pa
     ("sections", "cause"),
     [
         ({"rl": {"local": True}}, "the sweep decides local"),
-        ({"rl": {"input_query_file": None}}, "rl: --input_query_file is needed"),
+        ({"rl": {"input_query_file": None}}, "rl: --queries is needed"),
         ({"rl": {"input_query_file": "test.json", "limit": 1}}, "rl: every task to train on is also in"),
         ({"space": {"learning_rate": [0.1]}}, "write learning_rate as rl.learning_rate"),
         ({"space": {"rl.num_workers": [1]}}, "the same in every trial"),

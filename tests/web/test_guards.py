@@ -132,7 +132,7 @@ def test_only_the_pages_own_files_are_served(client):
         (["view", "run", "--host", "::"], "needs $TOOLGROVE_TOKEN or --token"),
         (["serve", "--token", "short"], "at least 16"),
         (["serve", "--port", "70000"], "port"),
-        (["serve"], "--model_path is needed"),
+        (["serve"], "--model is needed"),
         (["view", "no-such-run"], "no such file or folder"),
     ],
 )

@@ -33,9 +33,7 @@ _UNSUPPORTED = re.compile(
 # llama.cpp gives status 500 when a chat template refuses the turns.
 _TEMPLATE_REFUSAL = re.compile(r"must alternate|raise_exception|jinja", re.IGNORECASE)
 _DOUBT_SECONDS = 300
-_NO_KEY_SENT = (
-    "; it was sent none: give --openai_key, or set OPENAI_BASE_URL to the endpoint that OPENAI_API_KEY is for"
-)
+_NO_KEY_SENT = "; it was sent none: give --api_key, or set OPENAI_BASE_URL to the endpoint that OPENAI_API_KEY is for"
 # A request can do without these.
 _DISPENSABLE = ("temperature", "seed", "tool_choice", "reasoning_effort", "chat_template_kwargs")
 

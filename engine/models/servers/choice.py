@@ -26,7 +26,7 @@ def with_runtime(settings: ModelSettings, *, local: bool) -> ModelSettings:
                 runtimes = LLAMA if name == "gguf" else f"{VLLM}, {SGLANG} or {LLAMA}"
                 raise InputError(f"--{name} needs --runtime {runtimes}")
         return settings
-    if refusal := _refusal(settings) if local else "it runs a --model_path, and no other --backbone_model":
+    if refusal := _refusal(settings) if local else "it runs a --model, and no other --backbone_model":
         raise InputError(f"--runtime {settings.runtime}: {refusal}")
     paths = {"gguf": settings.gguf, "server_program": os.sep in (program := settings.server_program or "") and program}
     return settings.model_copy(update={n: os.path.abspath(os.path.expanduser(p)) for n, p in paths.items() if p})
