@@ -1,12 +1,12 @@
 """Turn a schema that someone else wrote into self-contained JSON Schema 2020-12, as a tool's parameters."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from engine.tools.listing import Names
 from engine.tools.references import MAX_DEPTH, References, Schema
-from engine.tools.schema_keywords import NOTES, kinds_of
+from engine.tools.schema_keywords import BOUNDS, COUNTS, NOTES, kinds_of
 from engine.tools.schema_parts import TOO_DEEP, Composer, Shape
 
 #: Of one tool, nearest first. In some specs every schema leads to every other, and no prompt would hold them all.
@@ -15,6 +15,11 @@ _LEFT_OUT = "(Its schema is left out, as this tool has too many.)"
 _INLINE_DEPTH = 16
 _ONE = ("items", "additionalProperties", "contentSchema")
 _MANY = ("allOf", "anyOf", "prefixItems")
+#: Prompts show the keywords in this order, and a stored run knows its tools by it.
+_ORDER = (
+    *("type", "$ref", "description", *COUNTS, *BOUNDS, "format", "contentMediaType", "enum", "const", "default"),
+    *("required", "pattern", "examples", "properties", *_ONE, *_MANY),
+)
 _Key = tuple[int, ...]
 
 
@@ -48,7 +53,7 @@ class Converter:
                 shared.append(key)
             return _finished({"$ref": f"#/$defs/{named[key]}"} | node, as_text)
 
-        result = place(root, 0)
+        result = _in_order(place(root, 0), root)
         if result.keys() & {"allOf", "anyOf"}:
             # A branch may take names that it does not list.
             result.setdefault("additionalProperties", True)
@@ -113,7 +118,7 @@ class Converter:
 def _finished(schema: Schema, as_text: bool) -> Schema:
     """Without OpenAPI's own keywords. `additionalProperties: {}` is spelt `true`, which no reader takes for a no."""
     nullable, hidden = schema.get("nullable"), ("readOnly", "nullable", *["xml"] * (not as_text))
-    schema = {key: value for key, value in schema.items() if key not in hidden}
+    schema = _in_order({key: value for key, value in schema.items() if key not in hidden}, _ORDER)
     if schema.get("additionalProperties") == {}:
         schema["additionalProperties"] = True
     if nullable and schema.keys() & {"$ref", "allOf", "anyOf", "enum", "const"}:
@@ -122,6 +127,10 @@ def _finished(schema: Schema, as_text: bool) -> Schema:
     if nullable and "type" in schema and "null" not in kinds_of(schema):
         schema["type"] = [*kinds_of(schema), "null"]
     return schema
+
+
+def _in_order(schema: Schema, first: Iterable[str]) -> Schema:
+    return {key: schema[key] for key in first if key in schema} | schema
 
 
 def _with_children(schema: Schema) -> Iterator[Schema]:

@@ -23,8 +23,8 @@ from engine.tools.references import Schema
 #: These say nothing of what a value may be, apart from `nullable`, which is applied last.
 NOTES = ("description", "default", "examples", "readOnly", "nullable", "xml")
 _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 #: A grammar cannot hold larger ones, which are mostly the limits of a machine's types.
 _MAX_BOUND, _MAX_COUNT = 10**18, 1 << 31
 _TEXTS = ("format", "contentMediaType", "contentEncoding")
@@ -80,13 +80,13 @@ def _read_type(schema: Schema, result: Schema) -> Schema:
 
 
 def _read_numbers(schema: Schema, result: Schema) -> Schema:
-    given = {key: _unquoted(schema[key]) for key in (*_COUNTS, *_BOUNDS, "multipleOf") if schema.get(key) is not None}
+    given = {key: _unquoted(schema[key]) for key in (*COUNTS, *BOUNDS, "multipleOf") if schema.get(key) is not None}
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(given.get(exclusive), bool) and given.pop(exclusive) and bound in given:
             given[exclusive] = given.pop(bound)
     for key, value in given.items():
-        if type(value) in (int, float) and abs(value) < (_MAX_BOUND if key in _BOUNDS else _MAX_COUNT):
-            if key in _BOUNDS:
+        if type(value) in (int, float) and abs(value) < (_MAX_BOUND if key in BOUNDS else _MAX_COUNT):
+            if key in BOUNDS:
                 result[key] = value
             elif value == int(value) and value >= (key == "multipleOf"):
                 result[key] = int(value)
@@ -160,6 +160,9 @@ def combined(parts: Sequence[Schema]) -> Schema:
     result = {
         key: _COMBINE[key](found) if found[1:] and key in _COMBINE else found[-1] for key, found in values.items()
     }
+    # The choices are fitted to a type that another part gives.
+    if _read_choices(result, result):
+        del result["enum"]
     earlier = [
         {key: value} for key in ("anyOf", "pattern") for value in values.get(key, ())[:-1] if value != result[key]
     ]
@@ -199,7 +202,7 @@ def _all_properties(maps: list[Schema]) -> Schema:
 
 
 _COMBINE: dict[str, Callable[[list[Any]], Any]] = {
-    **{key: max if "min" in key.lower() else min for key in (*_COUNTS, *_BOUNDS)},
+    **{key: max if "min" in key.lower() else min for key in (*COUNTS, *BOUNDS)},
     **dict.fromkeys(("items", "additionalProperties"), _all_of),
     "multipleOf": lambda found: math.lcm(*found),
     "type": lambda found: reduce(_common_types, found),

@@ -11,6 +11,8 @@ from engine.tools.references import MAX_DEPTH, References, Schema, is_reference
 from engine.tools.schema_keywords import NOTES, combined, read_keywords
 
 TOO_DEEP = f"a schema is nested more than {MAX_DEPTH} levels deep"
+#: Specs that are split over files keep even these in one of their own.
+_KEPT_APART = ("properties", "required", "enum", "allOf", "anyOf", "oneOf")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +81,7 @@ class Composer:
                     raise ValueError(f"$ref {source['$ref'].rpartition('/')[2][:200]}: it is not a schema")
                 followed.append(source["$ref"])
                 visit(self.references.lookup(source["$ref"]), depth + 1)
+            followed.extend(source[key]["$ref"] for key in _KEPT_APART if is_reference(source.get(key)))
             for inner in (part := self._part(source)).all_of:
                 visit(inner, depth + 1)
             parts.append(part)
@@ -124,8 +127,12 @@ class Composer:
 
         result: Schema = union(rules) | ({"allOf": list(map(union, rules["allOf"]))} if "allOf" in rules else {})
         named = [entry for own in inner for entry in own.get("properties", {}).items()]
-        if result.get("additionalProperties") is False and any(name not in properties for name, _ in named):
-            del result["additionalProperties"]
+        # A rule for the other names must not refuse those of a branch.
+        wider = any(name not in properties for name, _ in named) or any(map(_takes_others, inner))
+        if wider and _takes_others(result):
+            result["additionalProperties"] = True
+        elif wider:
+            result.pop("additionalProperties", None)
         if hidden:
             result["properties"] = properties | hidden
         if "required" in result:
@@ -145,8 +152,7 @@ class Composer:
     def _part(self, source: Schema) -> _Part:
         if id(source) not in self._parts:
             schema = dict(self._rewritten(source))
-            # Specs that are split over files keep even these in one of their own.
-            for key in ("properties", "required", "enum", "allOf", "anyOf", "oneOf"):
+            for key in _KEPT_APART:
                 if is_reference(schema.get(key)):
                     schema[key] = self.references.follow(schema[key])
             rules = read_keywords(schema)
@@ -171,6 +177,10 @@ def _unions(schema: Schema) -> Iterator[list[Any]]:
             isinstance(case, dict) and case.keys() & {"properties", "$ref", "allOf", "anyOf", "oneOf"} for case in pair
         ):
             yield pair
+
+
+def _takes_others(rules: Schema) -> bool:
+    return rules.get("additionalProperties", False) is not False
 
 
 def _branches(rules: Schema) -> list[Any]:

@@ -1,6 +1,5 @@
 """Specs in several files, on disk and at a URL, and where their servers are."""
 
-import asyncio
 import json
 
 import pytest
@@ -42,7 +41,8 @@ def hosts():
     def serve(path: str, request: Request):
         seen.append((request.url.port, path, request.headers.get("x-key") or request.headers.get("authorization")))
         if request.method == "POST":
-            return Response(request.query_params.get("page", ""), 201, {"Location": "/v2/ships/7"})
+            page, links = request.query_params.get("page", ""), '<a.css>; rel=preload, <?page=4>; rel="next"'
+            return Response(page, 201, {"Location": "/v2/ships/7"} | ({"Link": links} if page else {}))
         if not path.startswith("v2/"):
             return RedirectResponse("/v2/" + path.removeprefix("old/"))
         return (FILES | files).get(path[3:]) or Response(status_code=404)
@@ -109,15 +109,18 @@ def test_a_redirected_spec_is_read_and_called_from_its_new_place(tmp_path, site)
     assert seen[-1][1] == "v2/ships"
 
 
-def test_a_location_is_shown_beside_a_body_too(site):
-    async def call(listing):
-        source = listing.build(max_bytes=1000)
-        result = await source.call(listing.bindings[0].address, {"name": "Ada", "page": 3}, 20)
-        await source.aclose()
-        return json.loads(result.text)
+def test_a_location_and_the_next_page_are_shown_before_a_body(site):
+    _, shown = call_once(list_openapi([f"{site[0]}/v2/spec.json"]), "dock", name="Ada", page=3)
+    assert json.dumps(shown) == '{"headers": {"Location": "/v2/ships/7", "Link": "<?page=4>; rel=next"}, "body": "3"}'
 
-    result = asyncio.run(call(list_openapi([f"{site[0]}/v2/spec.json"])))
-    assert result == {"error": "", "response": "3", "headers": {"Location": "/v2/ships/7"}}
+
+def test_an_operation_whose_file_is_gone_is_named_and_can_be_left_out(tmp_path):
+    spec = spec_of({})
+    spec["paths"]["/y"] = {"get": {"$ref": "gone.json"}}
+    with pytest.raises(InputError, match=r"GET /y: \$ref gone.json"):
+        offer(tmp_path, spec)
+    config = {"openapiServers": {"yard": {"spec": "spec.json", "tools": ["x"]}}}
+    assert Offered(write_json(tmp_path / "c.json", config)).spec.name == "x"
 
 
 def test_a_file_that_has_moved_is_read_from_its_new_place(site):

@@ -10,6 +10,7 @@ from engine.core.calls import check_arguments
 from engine.core.tools import ToolSpec
 from engine.formats import grammar
 from engine.tools.foreign_schemas import Converter, References
+from engine.tools.openapi.yaml_text import load_yaml
 from tests.support.specs import NUMBER, TEXT, array, offer, record, ref, spec_of, spec_with
 
 FIXED = {"readOnly": True}
@@ -157,3 +158,32 @@ def test_many_parameters_all_keep_their_schemas(tmp_path):
 def test_compositions_that_double_at_each_level_stay_small(tmp_path):
     schemas = {f"S{i}": {"allOf": [ref(f"S{i + 1}"), ref(f"S{i + 1}"), record(a=ref(f"S{i + 1}"))]} for i in range(25)}
     assert len(json.dumps(offer(tmp_path, spec_with(ref("S0"), schemas | {"S25": record()})).spec.parameters)) < 10_000
+
+
+def test_keywords_keep_the_order_that_stored_runs_have(tmp_path):
+    field = {"type": "integer", "description": "Crew.", "minimum": 1, "format": "int32", "enum": [2], "default": 2}
+    parameters = offer(tmp_path, spec_with(record(a=dict(reversed(field.items()))))).spec.parameters
+    assert repr(parameters) == repr({"required": [], "properties": {"a": field}, "type": "object"})
+
+
+def test_a_discriminator_may_be_a_number(tmp_path):
+    rule = {"propertyName": "kind", "mapping": {"1": "Tug"}}
+    tool = offer(tmp_path, spec_with({"oneOf": [ref("Tug")], "discriminator": rule}, {"Tug": record(kind=NUMBER)}))
+    assert tool.takes(body={"kind": 1}) and not tool.takes(body={"kind": 2})
+
+
+@pytest.mark.parametrize("last", [{"z": TEXT}, {"z": {"properties": ref("P0")}}])
+def test_properties_that_are_kept_apart_are_shared_and_may_hold_themselves(tmp_path, last):
+    schemas = {f"P{i}": {name: {"properties": ref(f"P{i + 1}")} for name in "ab"} for i in range(25)} | {"P25": last}
+    assert len(json.dumps(offer(tmp_path, spec_with({"properties": ref("P0")}, schemas)).spec.parameters)) < 9000
+
+
+@pytest.mark.parametrize(("others", "branch"), [(TEXT, record(n=NUMBER)), (False, {"additionalProperties": NUMBER})])
+def test_a_rule_for_other_names_leaves_those_of_a_branch_alone(others, branch):
+    tool = alone(record(v={"unevaluatedProperties": others, "oneOf": [branch]}))
+    assert check_arguments(tool, {"v": {"n": 1}})[1] == ""
+
+
+def test_only_the_variables_of_a_server_are_text():
+    assert load_yaml("{url: x, variables: {v: {default: 1.10}}}")["variables"] == {"v": {"default": "1.10"}}
+    assert load_yaml("variables: {default: {first: 10}}") == {"variables": {"default": {"first": 10}}}

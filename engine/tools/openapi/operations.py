@@ -27,7 +27,7 @@ _RESERVED_HEADER = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """An operation whose own references are not followed yet, so that one left out can do no harm."""
+    """A broken reference in an operation, or to it, is an error only if that operation is offered."""
 
     method: str
     path: str
@@ -62,7 +62,10 @@ class Spec:
         for path, entry in (self._follow(self._document.get("paths")) or {}).items():
             item = {} if path.startswith("x-") else self._joined(entry)
             for key in filter(lambda key: key in item, (*METHODS, *map(str.upper, METHODS))):
-                yield Operation(key.upper(), path, self._joined(item[key]), item)
+                definition = item[key]
+                with suppress(ValueError):
+                    definition = self._joined(definition)
+                yield Operation(key.upper(), path, definition, item)
 
     def description(self, operation: Operation) -> str:
         texts = []
@@ -93,6 +96,7 @@ class Spec:
 
     def route(self, operation: Operation, server: str, fixed: set[tuple[str, str]]) -> tuple[Route, Schema]:
         """Also gives the tool's parameters. `fixed` holds the place and lower-case name of those in the config."""
+        self._joined(operation.definition)  # Raises what `operations` has put off.
         entries, request_body = self._request(operation)
         arguments, parameters = Arguments(), list(map(Parameter.model_validate, entries))
         path = "/" + operation.path.partition("#")[0].removeprefix("/")

@@ -22,8 +22,8 @@ from engine.tools.servers import keep_out_of_logs, origin
 SOURCE = "openapi"
 MAX_REDIRECTS = 5
 NO_SERVER = "the spec does not say where the service runs; give its `server` in a config file of openapiServers"
-#: The headers of a reply that say where its result is, or the rest of it.
-_POINTERS = ("Location", "Content-Location", "Operation-Location", "Link")
+#: The headers of a reply that say where its result is.
+_POINTERS = ("Location", "Content-Location", "Operation-Location")
 _PASSING = (429, 502, 503, 504)
 _CODES = {
     **dict.fromkeys((400, 422), Code.BAD_INPUT),
@@ -139,10 +139,13 @@ class OpenApiTools:
         )
         error = "" if reply.is_success else f"HTTP {status} {httpx.codes.get_reason_phrase(status)}".strip()
         pointers = {name: reply.headers[name] for name in _POINTERS if name in reply.headers}
+        pointers |= {"Link": f"<{page['url']}>; rel=next"} if (page := reply.links.get("next")) else {}
         if reply.is_success and not content:
-            response, pointers = "; ".join([f"HTTP {status}", *map(": ".join, pointers.items())]), {}
-        result = {"error": error, "response": response} | ({"headers": pointers} if pointers else {})
-        return Observation(encodable(dump(result)), code)
+            response = "; ".join([f"HTTP {status}", *map(": ".join, pointers.items())])
+        elif pointers:
+            # Most models are shown only the response, and only the start of a long one.
+            response = {"headers": pointers, "body": response}
+        return Observation(encodable(dump({"error": error, "response": response})), code)
 
     async def aclose(self) -> None:
         await self._client.aclose()

@@ -34,7 +34,8 @@ class _Loader(yaml.CSafeLoader):
         values = ("enum", "const", "default", "example") if kinds in _STRING else ()
         for key in entries.keys() & {*names, *values}:
             entries[key] = _as_written(entries[key], nulls=key in names)
-        if isinstance(variables := entries.get("variables"), yaml.MappingNode):
+        is_server = isinstance(entries.get("url"), yaml.ScalarNode)
+        if is_server and isinstance(variables := entries.get("variables"), yaml.MappingNode):
             for variable in (each for _, each in variables.value if isinstance(each, yaml.MappingNode)):
                 variable.value = [(key, _as_written(value, nulls=False)) for key, value in variable.value]
         node.value = [(yaml.ScalarNode(_TAG + "str", key), value) for key, value in entries.items()]
