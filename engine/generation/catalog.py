@@ -33,7 +33,7 @@ class Api:
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """ToolBench's names are standardised."""
+    """Its name is standardised, as those in a collection are."""
 
     category: str
     name: str
@@ -60,7 +60,7 @@ def own_tools(bindings: Sequence[Binding]) -> list[Tool]:
             optional_parameters=[each for each in parameters if each.name not in needed],
         )
         services.setdefault(service, []).append(Api(entry, place=place))
-    return [Tool(OWN, service, tuple(apis)) for service, apis in services.items()]
+    return [Tool(OWN, standardize(service), tuple(apis)) for service, apis in services.items()]
 
 
 def _example(schema: Any) -> str:

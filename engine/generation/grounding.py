@@ -10,6 +10,8 @@ from engine.tasks.suite import Case
 
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"\d+|[^\W\d_\u3040-\u9fff]+|[^\W_]")
+#: Of JSON, whose `\n` would else join the word after it.
+_ESCAPE = re.compile(r"\\[\\bfnrt]")
 
 
 class Grounded:
@@ -33,7 +35,7 @@ def _guesses(trajectory: Trajectory) -> Iterator[str]:
                 default = isinstance(schema, dict) and value == schema.get("default")
                 if words and not default and known.isdisjoint(words):
                     yield f"The {name} of {call.name} is a guess."
-        known.update(word for _, result in made for word in _words(result.text))
+        known.update(word for _, result in made for word in _words(_ESCAPE.sub(" ", result.text)))
 
 
 def _words(value: Any) -> Iterator[str]:

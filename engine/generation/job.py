@@ -82,7 +82,7 @@ class GenerationFolder(JobFolder):
 
 def run_generation(settings: GenerationSettings, executor: Executor) -> Generated:
     if not settings.output_dir:
-        raise InputError("--output_dir is needed: the folder for the query files")
+        raise InputError("--output is needed: the folder for the query files")
     if settings.scorer and not settings.check:
         raise InputError("--scorer needs --check")
     folder = GenerationFolder(settings.output_dir)
@@ -191,6 +191,7 @@ def _offered(sample: Sample) -> Json:
     fields = {
         "api_list": [api.listed() for api in sample.apis if api.place is None],
         "tools": [name for _, name in own],
-        "setup": sample.case and sample.case.setup,
     }
-    return {name: value for name, value in fields.items() if value}
+    # An empty setup is stated too, since a query without one gets that of the suite's first case.
+    setup = {"setup": sample.case.setup} if sample.case else {}
+    return {name: value for name, value in fields.items() if value} | setup

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from engine.core.literals import dump
+import numpy as np
+
+from engine.core.literals import Json, dump
 from engine.core.model import Call
 from engine.core.task import ExpectedCall
-from engine.core.tools import FINISH, Code, Effect, clipped
+from engine.core.tools import FINISH, Code, Effect, ToolSpec, clipped
 from engine.core.trajectory import Score, Trajectory
 
 _MAX_SHOWN = 400
@@ -21,28 +23,40 @@ def successful_calls(trajectory: Trajectory) -> list[tuple[Call, bool]]:
 
 def check_calls(expected: Sequence[ExpectedCall], trajectory: Trajectory) -> None:
     """Add this check to the trajectory's others."""
-    score, fault = trajectory.score or Score(), _fault(expected, successful_calls(trajectory))
+    score, fault = trajectory.score or Score(), _fault(expected, trajectory)
     trajectory.expected["calls"] = list(map(asdict, expected))
     trajectory.solved = bool(trajectory.answer) and not fault and trajectory.solved is not False
     reason = score.reason or (fault if trajectory.answer else None)
     trajectory.score = replace(score, solved=trajectory.solved, steps=not fault, reason=reason)
 
 
-def _fault(expected: Sequence[ExpectedCall], left: list[tuple[Call, bool]]) -> str | None:
-    """An entry with arguments stands for one call, and the strictest chooses first. One without stands for any."""
-    for wanted in sorted(expected, key=lambda each: -1 if each.arguments is None else len(each.arguments))[::-1]:
-        if not (places := [place for place, (call, _) in enumerate(left) if _fits(wanted, call)]):
-            shown = f" with {clipped(dump(wanted.arguments), _MAX_SHOWN)}" if wanted.arguments else ""
-            return f"No call of {wanted.name}{shown} succeeded."
-        for place in places[::-1] if wanted.arguments is None else places[:1]:
-            del left[place]
-    return next((f"It also called {call.name}, which makes a change." for call, changes in left if changes), None)
+def _fault(expected: Sequence[ExpectedCall], trajectory: Trajectory) -> str | None:
+    """An entry with arguments stands for one call. One without stands for any number, of which it needs one."""
+    from scipy.optimize import linear_sum_assignment
+
+    made = successful_calls(trajectory)
+    defaults = {tool.name: _defaults(tool) for tool in trajectory.tools}
+    calls = [(call.name, defaults.get(call.name, {}) | call.values_or_empty()) for call, _ in made]
+    fits = np.array([[_fits(wanted, *call) for call in calls] for wanted in expected]).reshape(len(expected), len(made))
+    # One call may fit several entries.
+    rows, columns = linear_sum_assignment(fits, maximize=True)
+    paired = {row: column for row, column in zip(rows, columns, strict=True) if fits[row, column]}
+    if wanted := next((each for row, each in enumerate(expected) if row not in paired), None):
+        shown = f" with {clipped(dump(wanted.arguments), _MAX_SHOWN)}" if wanted.arguments else ""
+        return f"No call of {wanted.name}{shown} succeeded."
+    free = {each.name for each in expected if each.arguments is None}
+    others = (call.name for at, (call, changes) in enumerate(made) if changes and at not in paired.values())
+    return next((f"It also called {name}, which makes a change." for name in others if name not in free), None)
 
 
-def _fits(wanted: ExpectedCall, call: Call) -> bool:
-    given = call.values_or_empty()
+def _defaults(tool: ToolSpec) -> Json:
+    schemas = tool.parameters.get("properties", {}).items()
+    return {name: schema["default"] for name, schema in schemas if isinstance(schema, dict) and "default" in schema}
+
+
+def _fits(wanted: ExpectedCall, name: str, given: Json) -> bool:
     values = (wanted.arguments or {}).items()
-    return call.name == wanted.name and all(_plain(given.get(name)) == _plain(value) for name, value in values)
+    return name == wanted.name and all(_plain(given.get(key)) == _plain(value) for key, value in values)
 
 
 def _plain(value: Any) -> Any:

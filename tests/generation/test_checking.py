@@ -6,14 +6,16 @@ import runpy
 import pytest
 
 import engine
-from engine import Case, Suite, action
+from engine import Case, Suite, action, observation
 from engine.api import generate
 from engine.core.errors import InputError, Outage
 from engine.data.preprocess import preprocess
 from tests.support import harbour
 from tests.support.authors import Author, offered, submitted, tool_directory
+from tests.support.listed import write_json
 from tests.support.processes import ROOT
 from tests.support.scripted import Script, answer, call, depth, reply, tide
+from tests.support.specs import spec_of
 
 ROOMS = ROOT / "examples/rooms"
 
@@ -117,6 +119,27 @@ def test_a_check_never_writes_to_a_service_that_nothing_resets(run, service, tmp
     assert not (tmp_path / "out").exists()
 
 
+def test_a_collection_may_name_a_service_by_its_title(run, read, tmp_path):
+    spec = write_json(tmp_path / "spec.json", spec_of({}))
+    collections = write_json(tmp_path / "c.json", {"Port": ["Yard", "tools"]})
+    assert run(Author(), tools=[tide], openapi=spec, groups="G3", collections=collections, num_samples=1).ok
+    assert read()[0]["tools"] == ["tide", "x"]
+
+
+@pytest.mark.parametrize("result", ["Ports:\nOban", {"ports": "Mull\tOban"}])
+def test_a_value_at_the_start_of_a_line_is_no_guess_and_an_empty_setup_is_kept(run, read, result):
+    class Ports:
+        @observation
+        def ports(self, near: str = ""):
+            return result
+
+    suite = Suite(draw=lambda dice, split: [Case("Own.")], environment=lambda case: Ports())
+    query = submitted({"apis": ["ports"], "query": "Which harbours are near the last one?"})
+    script = Script(query, reply(call("ports")), reply(call("ports", near="Oban")), answer())
+    assert run(script, task=suite, check=True, num_samples=1).queries == {"train": 1}
+    assert read()[0]["setup"] == {}
+
+
 class Till:
     @action(irreversible=False)
     def pay(self, who: str, amount: float = 1) -> str:
@@ -133,6 +156,14 @@ TO_ANN = {"name": "pay", "arguments": {"who": "Ann", "amount": 2.0}}
         ([TO_ANN], [call("tide", port="Oban"), ANN], None),
         ([{"name": "pay", "arguments": {}}, TO_ANN], [ANN, BOB], None),
         ([{"name": "pay"}], [ANN, BOB], None),
+        ([{"name": "pay"}] * 2, [ANN, BOB], None),
+        ([{"name": "pay", "arguments": {"who": "Bob", "amount": 1}}], [BOB], None),
+        (
+            [{"name": "pay", "arguments": a} for a in ({"amount": 2}, {"who": "Ann"})],
+            [ANN, call("pay", who="Ann")],
+            None,
+        ),
+        ([{"name": "pay"}], [], "No call of pay succeeded."),
         ([TO_ANN], [BOB], 'No call of pay with {"who": "Ann", "amount": 2.0} succeeded.'),
         ([TO_ANN], [ANN, ANN], "It also called pay, which makes a change."),
         ([], [BOB], "It also called pay, which makes a change."),
