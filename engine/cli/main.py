@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import io
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -19,6 +20,8 @@ COMMANDS = (infer, format, tools, retriever, evaluate, generate, data, train, se
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse repeats an ambiguous flag with its value, which may be a key.
+        message = re.sub(r"^(ambiguous option: [^=\s]+)=.*(?= could match)", r"\1", message, flags=re.DOTALL)
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
     def refuse(self, words: Sequence[str]) -> NoReturn:

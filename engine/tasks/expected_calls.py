@@ -9,7 +9,7 @@ import numpy as np
 from engine.core.literals import Json, dump
 from engine.core.model import Call
 from engine.core.task import ExpectedCall
-from engine.core.tools import FINISH, Code, Effect, ToolSpec, clipped
+from engine.core.tools import FINISH, Code, Effect, Observation, ToolSpec, clipped
 from engine.core.trajectory import Score, Trajectory
 
 _MAX_SHOWN = 400
@@ -17,8 +17,12 @@ _MAX_SHOWN = 400
 
 def successful_calls(trajectory: Trajectory) -> list[tuple[Call, bool]]:
     """Those on the path to the answer, each with whether it may have changed something."""
-    made = (pair for node in (trajectory.answer.path() if trajectory.answer else ()) for pair in node.calls)
-    return [(call, got.effect != Effect.READ) for call, got in made if call.name != FINISH and got.code == Code.OK]
+    return [(call, got.effect != Effect.READ) for call, got in _on_path(trajectory) if got.code == Code.OK]
+
+
+def _on_path(trajectory: Trajectory) -> list[tuple[Call, Observation]]:
+    nodes = trajectory.answer.path() if trajectory.answer else ()
+    return [(call, got) for node in nodes for call, got in node.calls if call.name != FINISH]
 
 
 def check_calls(expected: Sequence[ExpectedCall], trajectory: Trajectory) -> None:
@@ -45,7 +49,8 @@ def _fault(expected: Sequence[ExpectedCall], trajectory: Trajectory) -> str | No
         shown = f" with {clipped(dump(wanted.arguments), _MAX_SHOWN)}" if wanted.arguments else ""
         return f"No call of {wanted.name}{shown} succeeded."
     free = {each.name for each in expected if each.arguments is None}
-    others = (call.name for at, (call, changes) in enumerate(made) if changes and at not in paired.values())
+    others = [call.name for at, (call, changes) in enumerate(made) if changes and at not in paired.values()]
+    others += [call.name for call, got in _on_path(trajectory) if got.code.doubtful and got.effect != Effect.READ]
     return next((f"It also called {name}, which makes a change." for name in others if name not in free), None)
 
 

@@ -38,6 +38,7 @@ def test_a_short_help_has_its_flags_and_an_example_that_parses(command, capsys):
     [
         ("train --modle m", "unknown flag --modle; did you mean --model? (see `toolgrove train --help`)"),
         ("tools list --secret=x", "unknown flag --secret (see `toolgrove tools list --help`)"),
+        ("train --lora_=secret", "(see `toolgrove train --help`)"),
         ("evaluate run --rounds 2", "(see `toolgrove evaluate --help`)"),
         ("infer", "--output is needed: the folder for the run (see `toolgrove infer --help`)"),
         ("infer --concurrency 0", "concurrency or num_thread: Input should be greater than or equal to 1"),
@@ -45,7 +46,7 @@ def test_a_short_help_has_its_flags_and_an_example_that_parses(command, capsys):
 )
 def test_a_mistake_points_to_the_help_of_its_command(cli, words, message):
     code, _, err = cli(*words.split())
-    assert code == 2 and err.endswith(f"{message}\n")
+    assert code == 2 and err.endswith(f"{message}\n") and "=" not in err
 
 
 @pytest.mark.parametrize(
