@@ -1,4 +1,4 @@
-"""The tools that a data set's row declares: as JSON Schema, in xLAM's style, or within a Hermes system text."""
+"""The tools that a data set's row declares: as JSON Schema, in xLAM's style, or within its system text."""
 
 import ast
 import re
@@ -29,10 +29,15 @@ _REMARK = re.compile(r",\s*+(?:optional\b|default\b\s*+=?(?P<default>.*))", re.I
 _KEPT_NULLS = ("default", "const", "example", "examples")
 _GAP = re.compile(r"(?:[\s,]|\\n)*+")
 _SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?])(?=[\sA-Z])")
-_ABOUT_TAGS = re.compile(
+_ABOUT_CALLS = re.compile(
     r"</?tool(?:s|_call|_response)>|function.calling AI|call one or more functions|values to plug|\A# Tools\s*\Z"
-    r"|\"required\": \[\"name\", \"arguments\"\]|(?:pydantic|json) .{0,40}schema for each",
+    r"|\"required\": \[\"name\", \"arguments\"\]|(?:pydantic|json) .{0,40}schema for each"
+    r"|\(params_name|return the function call|(?:no|not include any) other text",
     re.IGNORECASE,
+)
+_ASKS_FOR_BRACKETS = re.compile(
+    r"(?=.*?\[func\w*\(params_name)(.*?)Here is a list of functions in JSON format that you can invoke.\s*+(?=\[)",
+    re.DOTALL,
 )
 
 
@@ -50,12 +55,22 @@ def listed(value: Any) -> list[Any]:
     return items
 
 
-def split_system(text: str) -> tuple[str, str]:
-    """A system text without its `<tools>` and what it says about tags, and the text of those tools.
+def asks_for_brackets(system: str) -> bool:
+    """Whether a system text is ToolACE's, which lists the tools and asks for calls such as `[tide(port="Oban")]`."""
+    return bool(_ASKS_FOR_BRACKETS.match(system))
 
-    The model's own format lists the tools again, and may ask for calls in another form.
+
+def split_system(text: str) -> tuple[str, str]:
+    """A system text without its tools and what it says about writing calls, and the text of those tools.
+
+    The model's own format lists the tools again, and may ask for calls in another form. Raises ValueError.
     """
-    if not (block := _block(text, "tools")):
+    if found := _ASKS_FOR_BRACKETS.match(text):
+        end = literal_end(text, found.end())
+        block = found[1], text[found.end() : end], text[end:].removeprefix(".")
+    elif tagged := _block(text, "tools"):
+        block = tagged
+    else:
         return text, ""
     before, tools, after = block
     parts = [before, example[0], example[2]] if (example := _block(after, "tool_call")) else [before, after]
@@ -64,7 +79,7 @@ def split_system(text: str) -> tuple[str, str]:
         sentences = _SENTENCE_END.split(part.rstrip())
         if number < len(parts) and sentences[-1].endswith(":"):
             sentences.pop()
-        kept.append("".join(each for each in sentences if not _ABOUT_TAGS.search(each)).strip())
+        kept.append("".join(each for each in sentences if not _ABOUT_CALLS.search(each)).strip())
     return "\n".join(filter(None, kept)), tools
 
 
@@ -89,6 +104,28 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+def unpadded(value: Any, schema: Any) -> Any:
+    """Undo by the schema what Arrow does to a value: it adds and loses nulls, and makes floats of whole numbers."""
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, list):
+        return [unpadded(item, schema.get("items")) for item in value]
+    if isinstance(value, dict) and isinstance(known := schema.get("properties"), dict):
+        kept = {key: unpadded(item, known.get(key)) for key, item in value.items() if item is not None or key in known}
+        return kept | {
+            key: None for key in schema.get("required", ()) if key not in kept and "null" in _types(known.get(key))
+        }
+    whole = isinstance(value, float) and value.is_integer() and _types(schema) - {"null"} == {"integer"}
+    return int(value) if whole else value
+
+
+def _types(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    kind = schema.get("type", [])
+    return set([kind] if isinstance(kind, str) else kind).union(*map(_types, schema.get("anyOf", ())))
+
+
 def read_tool(record: Any) -> ToolSpec:
     """Raises ValueError."""
     return _read_tool(dump(record))
@@ -100,7 +137,7 @@ def _read_tool(text: str) -> ToolSpec:
     record = read_literal(text) if text.startswith("{") else {}
     record = without_nulls(record) if is_padded(record) else record
     function = record["function"] if isinstance(record.get("function"), dict) else record
-    parameters = function.get("parameters") or function.get("input_schema") or {}
+    parameters = function.get("parameters") or function.get("input_schema") or function.get("inputSchema") or {}
     parameters = read_literal(parameters) if isinstance(parameters, str) else parameters
     if isinstance(parameters, dict) and parameters and not isinstance(parameters.get("type"), str):
         parameters = _object(parameters, function.get("required"))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from engine.core.calls import answering
@@ -24,10 +25,14 @@ from engine.models.settings import ModelSettings
 class DataSet:
     """Files of conversations, read one record at a time. The `tools` are for records that have none of their own.
 
-    The first record that can be read says whether the `kind` is rows or pairs, unless that is given.
+    The first record that can be read says whether the `kind` is rows or pairs, unless that is given. No more
+    than `limit` records are read.
     """
 
-    def __init__(self, paths: Sequence[str], tools: Sequence[ToolSpec] = (), kind: str | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[str], tools: Sequence[ToolSpec] = (), kind: str | None = None, limit: int | None = None
+    ) -> None:
+        self._limit = limit
         self._paths, self._named = [os.path.expanduser(path) for path in paths], {tool.name: tool for tool in tools}
         for path in filter(is_rendered, self._paths):
             raise InputError(f"{path}: its prompts are written out already; give it to `toolgrove train` as it is")
@@ -35,6 +40,9 @@ class DataSet:
         self.kind = kind or ("pairs" if self._first and self._first.rejected else "rows")
 
     def _chats(self) -> Iterator[tuple[str, Chat | Unreadable]]:
+        return islice(self._all_chats(), self._limit)
+
+    def _all_chats(self) -> Iterator[tuple[str, Chat | Unreadable]]:
         for path in self._paths:
             number = 0
             for number, record in enumerate(stream_rows(path), 1):

@@ -7,10 +7,10 @@ from itertools import takewhile
 from typing import Any
 
 from engine.core.chat import MAX_MESSAGES
-from engine.core.literals import Json
+from engine.core.literals import Json, encodable
 from engine.core.model import Message
 from engine.core.tools import ToolSpec
-from engine.data.declared import is_padded, listed, read_tool, split_system, without_nulls
+from engine.data.declared import asks_for_brackets, is_padded, listed, read_tool, split_system, without_nulls
 from engine.data.turns import Turns, Unreadable, failing, first, objects, role_of, texts_of
 
 
@@ -47,12 +47,13 @@ def read_chat(record: Any, named: Mapping[str, ToolSpec]) -> Chat:
         texts = [first(record, "system", "system_prompt"), *(first(turn, "content", "value") for turn in opening)]
         system = "\n".join(dict.fromkeys(filter(None, (texts_of(text)[0] for text in texts))))
     with failing("its tools cannot be read"):
+        brackets = asks_for_brackets(system)
         system, tools = _tools(record, system, named)
     start, by_name = len(opening), {tool.name: tool for tool in tools}
-    reader = Turns(by_name, turns, start, given)
+    reader = Turns(by_name, turns, start, given, brackets)
     chat = Chat(system=system, messages=tuple(reader.messages), tools=tools, learned=tuple(reader.learned))
     if other is not None:
-        return _preference(chat, Turns(by_name, other, start, len(other)).messages)
+        return _preference(chat, Turns(by_name, other, start, len(other), brackets).messages)
     if not chat.learned:
         raise Unreadable("it has no reply to learn from")
     return chat
@@ -97,7 +98,7 @@ def _tools(record: Json, system: str, named: Mapping[str, ToolSpec]) -> tuple[st
         tool = named[each] if isinstance(each, str) else read_tool(each)
         if found.setdefault(tool.name, tool) != tool:
             raise ValueError(f"two of them are named {tool.name}")
-    return system, tuple((found or named).values())
+    return encodable(system), tuple((found or named).values())
 
 
 def _preference(chat: Chat, other: Sequence[Message]) -> Chat:

@@ -47,7 +47,7 @@ def preprocess(
     if settings.data_path:
         run = run_settings(settings)
         tools = [binding.spec for binding in named_bindings(plan_tools(run))]
-        data = DataSet(settings.data_path, tools, kind if settings.pairs else None)
+        data = DataSet(settings.data_path, tools, kind if settings.pairs else None, settings.limit)
         kind, model = data.kind, data.plan(run.part(ModelSettings), own_wording=bool(settings.prompt_pack))
         solutions = data.solutions(model.pack)
     else:

@@ -1,6 +1,6 @@
 """Read the turns of a data set's conversation as messages.
 
-OpenAI's, TRL's, ShareGPT's and Hermes's differ in their names for the same things, so one reader takes them all.
+OpenAI's, TRL's, ShareGPT's, Hermes's and ToolACE's mostly differ in their names for things, so one reader takes all.
 """
 
 import json
@@ -14,7 +14,8 @@ from engine.core.errors import one_line
 from engine.core.literals import Json, dump, read_literal
 from engine.core.model import Call, Message
 from engine.core.tools import ToolSpec
-from engine.data.declared import listed
+from engine.data.declared import listed, unpadded
+from engine.formats.arguments import Cursor, Keywords
 from engine.formats.base import read_call, split_reasoning
 from engine.formats.dialects import HERMES
 
@@ -31,6 +32,8 @@ _ID = re.compile(r"[A-Za-z0-9]{9}")
 # Hermes's own data has a backslash and an n where it means a line break.
 _SPELT_BREAK = re.compile(r"(?<=<tool_call>)\\n|\\n(?=</tool_call>)")
 _RESULT = "<tool_response>"
+# ToolACE's names may have spaces, and brackets of their own.
+_CALLED = re.compile(r"""[^\n="\[\]]{1,200}?(?=\((?:\)|[^\s=()]{1,200}+\s*+=))""")
 _MAX_CALLS = 1024
 
 
@@ -87,12 +90,17 @@ def texts_of(content: Any, *, data: bool = False) -> tuple[str, str]:
 
 
 class Turns:
-    """Reads `turns` from `start` into `messages`. The replies among the first `given` turns are not `learned`."""
+    """Reads `turns` from `start` into `messages`. The replies among the first `given` turns are not `learned`.
 
-    def __init__(self, tools: Mapping[str, ToolSpec], turns: Sequence[Any], start: int, given: int) -> None:
+    With `brackets`, calls and results are written as ToolACE writes them.
+    """
+
+    def __init__(
+        self, tools: Mapping[str, ToolSpec], turns: Sequence[Any], start: int, given: int, brackets: bool
+    ) -> None:
         self.messages: list[Message] = []
         self.learned: list[int] = []
-        self._tools, self._ids = tools, set[str]()
+        self._tools, self._ids, self._brackets = tools, set[str](), brackets
         #: The calls of the last reply that have no result yet, each with the id that the record gave it.
         self._waiting: list[tuple[str, Call]] = []
         for index, turn in enumerate(turns[start:], start):
@@ -115,7 +123,7 @@ class Turns:
         text, reasoning = texts_of(content, data=only_calls)
         if (split := split_reasoning(text))[1] not in (None, text):
             reasoning, text = split[0] or "", (split[1] or "").lstrip()
-        calls = [self._call(entry) for entry in objects(first(turn, "tool_calls", "function_call"))]
+        calls = [self._call(entry) for entry in objects(first(turn, "tool_calls", "function_call", "function_calls"))]
         if not calls and "<tool_call>" in text:
             try:
                 tagged = HERMES.read(_SPELT_BREAK.sub("\n", text), ())
@@ -125,6 +133,8 @@ class Turns:
                     raise
             else:
                 text, calls = tagged.content or "", list(tagged.calls)
+        elif not calls and self._brackets and (calls := _bracketed(text)):
+            text = ""
         elif not calls and only_calls:
             text, calls = "", [self._call(entry) for entry in listed(text)]
         reasoning = texts_of(first(turn, "reasoning_content", "reasoning", "thinking"))[0] or reasoning
@@ -153,21 +163,11 @@ class Turns:
         if isinstance(arguments, str) and arguments.strip() not in ("", "null"):
             call = replace(read_call({"name": function.get("name")}), arguments=arguments)
         elif isinstance(arguments, dict):
-            call = read_call({"name": function.get("name"), "arguments": self._unpadded(function, arguments)})
+            tool = self._tools.get(name := function.get("name") or "")
+            call = read_call({"name": name, "arguments": unpadded(arguments, tool and tool.parameters)})
         else:
             call = read_call(function | {"arguments": None} if isinstance(arguments, str) else function)
         return replace(call, id=call_id)
-
-    def _unpadded(self, function: Json, arguments: Json) -> Json:
-        """Arrow gives a call the parameters of other tools as nulls, and makes floats of a column's whole numbers."""
-        tool = self._tools.get(function.get("name") or "")
-        known = tool.parameters.get("properties", {}) if tool else arguments
-        whole = {name for name, each in known.items() if isinstance(each, dict) and each.get("type") == "integer"}
-        return {
-            name: int(value) if name in whole and isinstance(value, float) and value.is_integer() else value
-            for name, value in arguments.items()
-            if value is not None or name in known
-        }
 
     def _new_id(self, given: str) -> str:
         number = len(self._ids)
@@ -177,20 +177,21 @@ class Turns:
         return given
 
     def _results(self, turn: Json, text: str, *, last: bool) -> None:
-        """One turn may hold several: Hermes has tags around each, and ShareGPT a JSON list."""
+        """One turn may hold several: Hermes has tags around each, and ShareGPT and ToolACE a JSON list."""
         given, name, bodies = _id(first(turn, "tool_call_id", "call_id")), turn.get("name"), [text]
         if tagged := not given and text.lstrip().startswith(_RESULT):
             bodies = [part.strip().removesuffix("</tool_response>").strip() for part in text.split(_RESULT)[1:]]
-        elif last and len(self._waiting) > 1 and not (given or name):
+        elif last and (self._brackets or len(self._waiting) > 1) and not (given or name):
             with suppress(ValueError):
                 if isinstance(values := read_literal(text), list) and len(values) == len(self._waiting):
                     bodies = [_as_text(value) for value in values]
         for body in bodies:
+            called, key = name, "content" if tagged else "results"
             with suppress(ValueError):
-                value = read_literal(body) if tagged else None
-                if isinstance(value, dict) and value.keys() - {"tool_call_id"} == {"name", "content"}:
-                    name, body = value["name"], _as_text(value["content"])
-            self.messages.append(Message("tool", body, answers=self._answered(given, name)))
+                value = read_literal(body) if tagged or self._brackets else None
+                if isinstance(value, dict) and value.keys() - {"tool_call_id"} == {"name", key}:
+                    called, body = value["name"], _as_text(value[key])
+            self.messages.append(Message("tool", body, answers=self._answered(given, called)))
 
     def _answered(self, given: str, name: Any) -> Call:
         """The call with this id. Where ids are missing or repeated, the first that waits, and by name if one fits."""
@@ -199,6 +200,16 @@ class Turns:
             raise Unreadable("a result answers no call", given[:80])
         self._waiting.remove(found := next((each for each in fitting if each[1].name == name), fitting[0]))
         return found[1]
+
+
+def _bracketed(text: str) -> list[Call]:
+    """The calls of `[Tide Times(port="Oban"), …]`, and none for prose. Raises ValueError for a broken list."""
+    cursor, calls = Cursor(text), list[Call]()
+    while cursor.take("," if calls else "[") and (name := cursor.match(_CALLED)):
+        calls.append(Call(name[0].strip(), dump(Keywords().read(cursor, {}))))
+    if calls and not (cursor.take("]") and cursor.at_end):
+        raise ValueError("expected a list of calls, and no other text")
+    return calls
 
 
 def _id(value: Any) -> str:

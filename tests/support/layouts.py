@@ -96,6 +96,23 @@ def hermes(messages):
     return {"id": "a1", "conversations": turns}
 
 
+def toolace(messages):
+    tools = json.dumps([each["function"] | {"required": None} for each in TOOLS]).replace('"object"', '"dict"')
+    system = "".join(message["content"] for message in messages if message["role"] == "system")
+    system += f"\nHere is a list of functions in JSON format that you can invoke:\n{tools}. \n"
+    system += "Should you decide to return the function call(s). \nPut it in the format of "
+    system += "[func1(params_name=params_value...), func2(params)]\n\nNO other text MUST be included. \n"
+    turns = []
+    for message in (message for message in messages if message["role"] != "system"):
+        made = [f"{f['name']}({k}={json.dumps(v)})" for f in functions(message) for k, v in f["arguments"].items()]
+        text = f"[{', '.join(made)}]" if made else message["content"]
+        if message["role"] == "tool":
+            earlier = json.loads(turns.pop()["value"]) if turns[-1]["from"] == "tool" else []
+            text = json.dumps([*earlier, {"name": message["name"], "results": text}])
+        turns.append({"from": message["role"], "value": text})
+    return {"system": system, "conversations": turns}
+
+
 def xlam(messages):
     tools = [
         each["function"] | {"parameters": {name: {"type": kind, "description": text}}}

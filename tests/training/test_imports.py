@@ -6,8 +6,10 @@ import pytest
 
 from engine.core.errors import InputError
 from engine.data.declared import read_tool, split_system
+from engine.data.imports import DataSet
 from engine.data.preprocess import preprocess
 from engine.data.rows import read_header, read_pairs, read_rows
+from engine.models.settings import ModelSettings
 from engine.models.tokenizer import Tokenizer
 from engine.training.samples import Encoder
 from tests.support import layouts, scripted
@@ -15,8 +17,9 @@ from tests.support.layouts import ASK, DEPTH, MESSAGES, PARALLEL, TIDE, TOLD, TO
 from tests.support.templates import family
 
 GRANITE = "ibm-granite/granite-4.0-350m"
-SEQUENTIAL = [(layout, MESSAGES) for layout in (layouts.openai, layouts.legacy, layouts.sharegpt, layouts.hermes)]
-AT_ONCE = [(layout, PARALLEL) for layout in (layouts.openai, layouts.sharegpt, layouts.hermes)]
+LAYOUTS = [layouts.openai, layouts.sharegpt, layouts.hermes, layouts.toolace]
+SEQUENTIAL = [(layout, MESSAGES) for layout in (*LAYOUTS, layouts.legacy)]
+AT_ONCE = [(layout, PARALLEL) for layout in LAYOUTS]
 
 
 @pytest.fixture
@@ -63,7 +66,7 @@ def test_rows_are_the_model_s_own_template_with_only_the_replies_supervised(name
 
 
 @pytest.mark.parametrize("name", ["data.json", "data.parquet"])
-@pytest.mark.parametrize("layout", [plain, layouts.openai, layouts.sharegpt, layouts.hermes])
+@pytest.mark.parametrize("layout", [plain, *LAYOUTS])
 def test_the_container_makes_no_difference(imported, layout, name):
     records = layout(MESSAGES), layout(PARALLEL)
     assert imported(*records, name=name)[1] == imported(*map(plain, (MESSAGES, PARALLEL)))[1]
@@ -106,6 +109,48 @@ def test_a_row_gains_nothing_from_its_neighbours_in_arrow(imported, tmp_path):
 )  # fmt: skip
 def test_other_spellings_of_calls_and_results(imported, record):
     assert imported(record)[1] == imported(plain(PARALLEL))[1]
+
+
+@pytest.mark.parametrize(("name", "more"), [("data.parquet", {}), ("data.jsonl", {"strict": None})])
+def test_arguments_keep_their_required_nulls_and_their_integers_at_any_depth(imported, name, more):
+    def record(kind, item):
+        tool = layouts.tool("f", "F.", n={"type": "array", "items": {"type": kind}}, to={"type": ["string", "null"]})
+        made = {"name": "f", "arguments": {"n": [item], "to": None}}
+        return {"messages": [ASK, calls(made)], "tools": [tool["function"] | more]}
+
+    rows = imported(record("integer", 2), record("number", 0.5), name=name)[1]
+    assert [reply.partition('"n": ')[2].partition("}")[0] for _, reply in rows] == [
+        '[2], "to": null',
+        '[0.5], "to": null',
+    ]
+
+
+def test_toolace_s_names_may_have_spaces_and_its_prose_brackets(imported):
+    def record(reply):
+        text = json.dumps(layouts.toolace([ASK, says("assistant", reply)]))
+        return json.loads(text.replace(r"\"tide\"", r"\"Tide Times (UK)\""))
+
+    replies = '[Tide Times (UK)(port="a), b")]', "[Note (1)] Which port?", "[sail()]", "[depth(berths=[1]), 3]"
+    summary, [(_, call), (_, prose)] = imported(*map(record, replies))
+    assert '{"name": "Tide Times (UK)", "arguments": {"port": "a), b"}}' in call and prose == replies[1]
+    assert (list(summary.dropped), list(summary.dropped_trees)) == (
+        ["the reply calls a function that is not offered"],
+        ["a turn cannot be read"],
+    )
+
+
+def test_a_result_s_name_is_not_that_of_the_next(imported):
+    bodies = '{"name": "tide", "content": "a"}', "b", "c"
+    tagged = says("tool", "".join(f"<tool_response>{body}</tool_response>" for body in bodies))
+    start = ASK, calls(TIDE, DEPTH, TIDE)
+    apart = plain([*start, *(says("tool", text) for text in "abc"), TOLD])
+    assert imported(plain([*start, tagged, TOLD]))[1] == imported(apart)[1]
+
+
+def test_calls_and_parameters_under_other_keys_are_not_lost(imported):
+    tools = [{"inputSchema" if key == "parameters" else key: value for key, value in TOOLS[0]["function"].items()}]
+    record = {"messages": [ASK, says("assistant", "Wait.", function_calls=[TIDE])], "tools": tools}
+    assert imported(record)[1] == imported({"messages": [ASK, calls(TIDE, text="Wait.")], "tools": TOOLS[:1]})[1]
 
 
 def test_a_prompt_and_a_reply_of_weight_0_are_shown_and_not_learned(imported):
@@ -195,6 +240,16 @@ def test_the_pack_has_the_system_text_that_all_conversations_share(imported, tmp
     shared = MESSAGES[0]["content"]
     assert opening(plain(MESSAGES)) == opening(plain(MESSAGES), system=shared) == shared
     assert opening(plain(MESSAGES), plain(PARALLEL)) == "Hi"
+
+
+def test_a_shared_system_text_may_have_half_a_character(tmp_path):
+    data = DataSet([save(tmp_path / "data.json", plain([says("system", "Ahoy \ud83d"), ASK, TOLD]))])
+    assert "Ahoy ?" in data.plan(ModelSettings(), own_wording=False).pack.identity()
+
+
+def test_nothing_past_the_limit_is_read(tmp_path):
+    (tmp_path / "data.jsonl").write_text(json.dumps(plain(MESSAGES)) + "\nbroken")
+    assert preprocess(data_path=tmp_path / "data.jsonl", limit=1, dry_run=True).written == 4
 
 
 def test_the_toolllama_format_gets_finish_and_the_envelope(imported):

@@ -14,7 +14,8 @@ from engine.cluster.training import Workers
 from engine.models.checkpoint import Checkpoint
 from engine.models.local.loading import load_model
 from engine.training.loop import passes, plan_steps, train_worker
-from tests.support.training import plain_training, planned, save_model, series, write_paths
+from tests.support import layouts
+from tests.support.training import WORDS, plain_training, planned, save_model, series, write_paths
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -87,6 +88,12 @@ def test_each_zero_stage_matches_one_plain_process(job, tmp_path):
 
 def test_a_killed_worker_resumes_to_the_same_loss(job, tmp_path, capsys):
     job |= {"zero_stage": 3, "lora": True, "lora_dropout": 0.2, "max_steps": 20, "save_steps": 3}
+    chats = (
+        [layouts.says("user", f"{word}?"), layouts.calls(layouts.TIDE), layouts.result(1, layouts.TIDE, word)]
+        for word in WORDS
+    )
+    records = (layouts.openai([*chat, layouts.TOLD]) | {"tools": layouts.TOOLS[:1]} for chat in chats)
+    job["data_path"] = layouts.save(tmp_path / "chats.jsonl", *records)
     killed = []
 
     def kill(point):
@@ -97,6 +104,7 @@ def test_a_killed_worker_resumes_to_the_same_loss(job, tmp_path, capsys):
 
     whole = train(**job, output_dir=tmp_path / "whole")
     resumed = train(**job, output_dir=tmp_path / "killed", on_progress=kill)
+    assert (whole.summary["rows"], whole.summary["validation_rows"]) == (18, 2)
     assert "Resuming after step" in capsys.readouterr().err
     assert series(resumed.history) == series(whole.history)
     weights = [(tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("whole", "killed")]
