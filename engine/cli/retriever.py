@@ -208,7 +208,8 @@ def _prepare(arguments: Arguments) -> int:
 def _train(arguments: Arguments) -> int:
     from engine.retrieval.examples import read_data
 
-    require_flags(arguments, "data_path", "output_path")
+    if not (arguments.data_path and arguments.output_path):
+        raise InputError("--data and --output are needed")
     recipe = settings_from(arguments, RetrieverTraining)
     data = read_data(recipe, note)
     recipe = recipe.model_copy(update={"model_name": placed(recipe.model_name)})

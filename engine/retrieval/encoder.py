@@ -44,7 +44,7 @@ class Encoder:
     def _encode(self, method: Any, task: str, texts: Sequence[str]) -> np.ndarray:
         """Only texts of like length share a batch, since each is padded to the longest."""
         sizes = np.array([(len(text) // _SHORT).bit_length() for text in texts])
-        groups = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
+        groups = [np.flatnonzero(sizes == size).tolist() for size in np.unique(sizes)]
         encode = partial(method, prompt=prompt_of(self.model, task), normalize_embeddings=True, show_progress_bar=False)
         encoded = [encode([readable(texts[at]) for at in group], batch_size=self._batch_size) for group in groups]
         vectors = np.concatenate(encoded)[np.concatenate(groups).argsort()]
@@ -70,7 +70,8 @@ def prompt_of(model: Any, task: str) -> str | None:
 
     sentence-transformers gives every model empty prompts of those names, which hide a `passage` or a default prompt.
     """
-    return next(filter(None, map(model.prompts.get, (*_PROMPT_NAMES[task], model.default_prompt_name))), None)
+    default = None if model.default_prompt_name == "query" else model.default_prompt_name
+    return next(filter(None, map(model.prompts.get, (*_PROMPT_NAMES[task], default))), None)
 
 
 def readable(text: str) -> str:

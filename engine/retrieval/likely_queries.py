@@ -89,13 +89,13 @@ def with_likely_queries(documents: Sequence[Document], writer: ModelPlan, locati
 
 
 def _read(folder: Folder, note: Note) -> dict[str, tuple[str, ...]]:
-    names, known = sorted(name for name in folder.sizes() if name.endswith(".json")), {}
+    names = sorted(name for name in folder.sizes() if name.endswith(".json"))
+    known: dict[str, tuple[str, ...]] = {}
     for name, data in zip(names, folder.each(folder.read, names), strict=True):
         try:
             known |= _Saved.model_validate_json(data or b"").queries
         except ValidationError as error:
-            note(f"{folder.name}/{name}: these queries are damaged or stale, and are discarded ({one_line(error)})")
-            folder.delete(name)
+            note(f"{folder.name}/{name}: damaged or of another version, and not used ({one_line(error)})")
     return known
 
 

@@ -12,6 +12,7 @@ from engine.retrieval.training import ContrastiveLoss
     [
         ({"query": "find ", "document": "text "}, None, ("find ", "text ")),
         ({"query": "find ", "passage": "text "}, None, ("find ", "text ")),
+        ({"query": "find "}, "query", ("find ", "")),
         ({"any": "city "}, "any", ("city ", "city ")),
     ],
 )

@@ -25,7 +25,7 @@ def writer(serve, tmp_path):
 
     def start(reply=written):
         server = serve(reply)
-        settings = {"backbone_model": "chatgpt_function", "base_url": server.url, "openai_key": KEY, "max_retries": 0}
+        settings = {"remote_model": "writer", "base_url": server.url, "api_key": KEY, "max_retries": 0}
         return server, write_json(tmp_path / "writer.yaml", settings)
 
     return start
