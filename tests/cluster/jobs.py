@@ -9,13 +9,13 @@ import huggingface_hub
 import pyarrow.fs
 import yaml
 
-from engine.retrieval.settings import DEFAULT_MODEL
+from engine.retrieval.settings import SMALL_MODEL
 from tests.cluster.nodes import BUCKET, HEAD, WORKERS
 from tests.support.apis import APIS, queries, write_json
 from tests.support.processes import BIN, wait_until
 from tests.support.tiny import SMALL
 
-MODELS = {"model": SMALL, "encoder": DEFAULT_MODEL}
+MODELS = {"model": SMALL, "encoder": SMALL_MODEL}
 MODEL, ENCODER = (f"{BUCKET}/{name}" for name in MODELS)
 
 

@@ -23,6 +23,7 @@ from engine.formats.pack import load_pack
 from engine.inference.plan import Settings
 from engine.models.checkpoint import read_card
 from engine.reinforcement.output import RlFolder
+from engine.retrieval import likely_queries
 from engine.retrieval.index import IndexStore
 from engine.retrieval.settings import IndexSettings, plan_retriever
 from engine.tasks.scorers import stored_case
@@ -129,6 +130,11 @@ def test_an_index_gives_its_vectors(stored):
         ["depth", "tide"], pytest.fail
     )
     assert (vectors.tolist(), fresh) == ([[5, 0.5], [4, 0.5]], 0)
+
+
+def test_likely_queries_are_read_again():
+    known = likely_queries._read(Folder(str(Path(__file__).with_name("likely-queries-1"))), pytest.fail)
+    assert known == {"0123456789abcdef": ("When is high tide?", "Can I cross at noon?")}
 
 
 def test_a_trained_retriever_says_what_it_embeds(stored):

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import yaml
 
+from engine.retrieval.settings import SMALL_MODEL
 from tests.support import serving
 from tests.support.processes import BIN, ROOT, free_port, ray_head, wait_until
 from tests.support.serving import events, metric
@@ -17,7 +18,7 @@ def test_the_example_deploys_retrieves_and_scales_with_the_load(tmp_path):
     arguments = config["applications"][0]["args"]
     del arguments["task"]
     arguments |= {"backbone_model": f"{serving.__file__}:Guide", "corpus": serving.__file__}
-    arguments |= {"num_thread": 4, "index_dir": str(tmp_path / "indexes")}
+    arguments |= {"num_thread": 4, "encoder": SMALL_MODEL, "index_dir": str(tmp_path / "indexes")}
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
 
     with ray_head() as env, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
