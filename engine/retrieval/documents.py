@@ -22,7 +22,7 @@ _JSON_KEY = re.compile(r'"([^"]{1,80})":')
 MAX_DOCUMENTS = 5_000_000
 _MODULE_AND_NAME = re.compile(r"[\w.]+:\w+|.*\.py(:\w+)?")
 _CONFIG_KEYS = {"openapi": {"openapi", "swagger", "openapiServers"}, "mcp": {"mcpServers", "servers"}}
-_SOURCES = ("python", "openapi", "mcp")
+_SOURCES = ("python", "openapi", "mcp", "own")
 _MAX_CONFIG_BYTES = 128 << 20
 
 

@@ -19,7 +19,7 @@ from engine.models.local.linear import speed_up_linears
 _MAX_CHARACTERS = 32_768
 # A model with a long context would take many seconds over a question that holds a whole file.
 _MAX_QUESTION = 2048
-_SHORT = 128
+_SHORT, _LONG = 128, 2048
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
@@ -46,11 +46,15 @@ class Encoder:
         sizes = np.array([(len(text) // _SHORT).bit_length() for text in texts])
         groups = [np.flatnonzero(sizes == size).tolist() for size in np.unique(sizes)]
         encode = partial(method, prompt=prompt_of(self.model, task), normalize_embeddings=True, show_progress_bar=False)
-        encoded = [encode([readable(texts[at]) for at in group], batch_size=self._batch_size) for group in groups]
+        encoded = [self._in_batches(encode, [readable(texts[at]) for at in group]) for group in groups]
         vectors = np.concatenate(encoded)[np.concatenate(groups).argsort()]
         if not np.isfinite(vectors).all():
             raise InputError("the retrieval model gives vectors that are not numbers; its weights are damaged")
         return np.asarray(vectors, np.float32)
+
+    def _in_batches(self, encode: Any, texts: list[str]) -> np.ndarray:
+        """Long texts go fewer at a time, since attention's memory grows with the square of their length."""
+        return encode(texts, batch_size=max(self._batch_size >> (len(texts[0]) // _LONG).bit_length(), 1))
 
 
 class Reranker:

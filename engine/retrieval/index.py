@@ -225,7 +225,7 @@ def build_index(
         documents = with_likely_queries(documents, options.writer, folder, note)
     texts = [render(document, options.style) for document in documents]
     queries = [query for document in documents for query in document.likely_queries]
-    vectors, fresh, path = IndexStore(folder, options.identity, note).embedded(texts + queries, announced)
+    vectors, fresh, path = IndexStore(folder, options.model_identity, note).embedded(texts + queries, announced)
     if queries:
         counts, places = np.array([len(document.likely_queries) for document in documents]), np.arange(len(texts))
         vectors[len(texts) :] /= counts.repeat(counts)[:, None]
@@ -234,7 +234,7 @@ def build_index(
 
 
 def load_encoder(options: RetrieverPlan, threads: int | None = None) -> "Encoder":
-    return _encoder(options.model, options.identity, options.device, threads)
+    return _encoder(options.model, options.model_identity, options.device, threads)
 
 
 @lru_cache(1)

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax
 
 from engine.core.errors import InputError
 from engine.retrieval.documents import Document, render
@@ -65,7 +65,10 @@ class Fusion:
         meaning = cosines(vectors[1:], self._index.vectors[places])
         meaning += cosines(vectors[:1], self._tool_vectors[self._tool_of[places]])
         evidence = lexical[:, places] + self._dense_weight * _MEANING * meaning / self._index.spread(vectors)
-        return places, softmax(evidence.astype(np.float64), axis=1).max(axis=0)
+        votes = log_softmax(evidence.astype(np.float64), axis=1).max(axis=0)
+        # Sorted as logarithms, since under a heavy weight most shares round to zero.
+        order = np.argsort(-votes, kind="stable")
+        return places[order], np.exp(votes[order])
 
 
 class Searcher:

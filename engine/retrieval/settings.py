@@ -73,10 +73,10 @@ class RetrieverTraining(RaySettings):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RetrieverPlan:
-    """`identity` changes whenever the index's vectors would. The `writer` writes likely queries for each API."""
+    """`model_identity` changes whenever the model's vectors would. The `writer` writes likely queries for each API."""
 
     model: str
-    identity: str
+    model_identity: str
     style: Style = "plain"
     ranking: Ranking = "hybrid"
     lexical_weight: float = 1
@@ -85,10 +85,17 @@ class RetrieverPlan:
     writer: ModelPlan | None = None
     device: str = "auto"
 
+    @property
+    def identity(self) -> str:
+        """Changes whenever the index's vectors would."""
+        from engine.retrieval.likely_queries import writer_key
+
+        return f"{self.model_identity} + {writer_key(self.writer)}" if self.writer else self.model_identity
+
 
 def plan_retriever(settings: IndexSettings, device: str = "auto") -> RetrieverPlan:
     """Raises `InputError` if a model does not exist."""
-    from engine.retrieval.likely_queries import plan_writer, writer_key
+    from engine.retrieval.likely_queries import plan_writer
 
     model, reranker = placed(settings.retrieval_model_path or DEFAULT_MODEL), settings.reranker
     identity, copy = f"{fingerprint(model)}-{_REVISION}", on_disk(model)
@@ -97,14 +104,13 @@ def plan_retriever(settings: IndexSettings, device: str = "auto") -> RetrieverPl
         identity += "-" + hashlib.sha256(b"\0".join(files)).hexdigest()[:8]
     if reranker:
         fingerprint(reranker := placed(reranker))
-    writer = plan_writer(settings.query_writer, device) if settings.query_writer else None
     return RetrieverPlan(
         model=model,
-        identity=f"{identity} + {writer_key(writer)}" if writer else identity,
+        model_identity=identity,
         style=settings.document_text or _trained_on(copy),
         ranking=settings.ranking or "hybrid",
         reranker=reranker,
-        writer=writer,
+        writer=plan_writer(settings.query_writer, device) if settings.query_writer else None,
         device=device,
     )
 

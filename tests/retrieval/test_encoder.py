@@ -36,6 +36,13 @@ def test_texts_of_any_length_keep_their_order(tiny):
     assert np.allclose(encoder.documents(texts), np.concatenate([encoder.documents([t]) for t in texts]), atol=1e-5)
 
 
+def test_long_texts_go_in_smaller_batches(tiny):
+    encoder, batches = Encoder(tiny), []
+    encoder.model[0].auto_model.embeddings.register_forward_hook(lambda _, __, output: batches.append(len(output)))
+    encoder.documents(["tide"] * 32 + ["port " * 2000] * 8 + ["rain " * 200_000] * 2)
+    assert batches == [32, 4, 4, 1, 1]
+
+
 def test_a_checkpoint_in_16_bits_runs_in_32_on_a_cpu(tiny, tmp_path):
     Encoder(tiny, trainable=True).model.bfloat16().save(str(tmp_path), create_model_card=False)
     assert Encoder(str(tmp_path), "cpu").model.dtype == torch.float32

@@ -58,6 +58,12 @@ def test_queries_are_written_once_for_any_corpus_and_encoder(cli, corpus, writer
     assert [asked(corpus), asked(corpus)] == [4, 0]
 
 
+def test_a_writer_adds_its_queries_to_the_saved_vectors_of_the_docs(cli, corpus, writer, tiny):
+    command = "retriever", "index", "--local", "--corpus", corpus, "--encoder", tiny
+    flags = (), ("--query_writer", writer()[1]), ()
+    assert [json.loads(cli(*command, *more)[1])["embedded"] for more in flags] == [len(APIS), 4, 0]
+
+
 def test_a_writer_that_fails_keeps_what_it_wrote_and_shows_no_key(cli, corpus, writer, monkeypatch):
     monkeypatch.setattr("engine.retrieval.likely_queries._IN_FLIGHT", 1)
     server, file = writer(lambda body: (400, {}, {"error": KEY}) if len(server.bodies) == 4 else written(body))

@@ -1,12 +1,16 @@
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from engine.core.tools import Binding, ToolSpec
 from engine.retrieval.documents import Document, render
+from engine.retrieval.index import build_index
 from engine.retrieval.lexical import Lexicon
+from engine.retrieval.lookup import Lookup
+from engine.retrieval.settings import IndexSettings, plan_retriever
 from tests.support import harbour, scripted
 from tests.support.apis import APIS, QUESTIONS, api, queries, write_json
 
@@ -43,8 +47,22 @@ def test_words_count_for_less_where_the_corpus_lacks_most_of_them():
     assert echoed.argmax() == reworded.argmax() == 2 and 0 < reworded.max() < echoed.max() / 2
 
 
-def test_a_function_is_embedded_under_its_name_alone():
-    binding = Binding(ToolSpec("high_tide", "Its time.", {}), "python", ("high_tide",))
+def test_shares_too_small_for_a_float_keep_their_order():
+    documents = [Document.parse(entry, "") for entry in APIS]
+    options = replace(plan_retriever(IndexSettings()), dense_weight=0)
+    index = build_index(documents, options, None, pytest.fail)
+    lookup = Lookup(f"{APIS[2]['api_description']} {APIS[6]['api_name']}".replace(".", ""), len(APIS))
+    light, heavy = (
+        replace(index, options=replace(options, lexical_weight=weight)).searcher().search([lookup])[0]
+        for weight in (1, 1000)
+    )
+    assert heavy[1].score == 0 and [hit.document for hit in heavy[:2]] == [documents[2], documents[6]]
+    assert [hit.document for hit in light] == [hit.document for hit in heavy]
+
+
+@pytest.mark.parametrize("source", ["python", "own"])
+def test_a_function_is_embedded_under_its_name_alone(source):
+    binding = Binding(ToolSpec("high_tide", "Its time.", {}), source, ("high_tide",))
     assert render(Document.of_binding(binding), "plain") == "high tide. Its time."
     assert render(Document.parse(APIS[6], ""), "plain").startswith("Finance, Ticker: Stock quote. The latest")
 
