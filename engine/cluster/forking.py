@@ -1,9 +1,9 @@
 """The embedded Ray's workers are forks of a process that has already imported Ray's libraries and ours.
 
 A job starts up to seven workers, and each would spend seconds on the same imports. A second server, forked from the
-first, imports torch and transformers for the model's replicas while Ray and Serve start. A third does so for Ray Train's
-processes, once the first of them is asked for. All only save time: a worker that no server answers for starts in Ray's
-own way.
+first, imports torch and transformers for the model's replicas while Ray and Serve start. A third does so for Ray
+Train's processes, once the first of them is asked for. All only save time: a worker that no server answers for starts
+in Ray's own way.
 """
 
 import gc

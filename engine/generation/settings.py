@@ -38,5 +38,5 @@ class GenerationSettings(ExecutionSettings, ToolSettings, ModelSettings, SearchS
     def for_search(self, **changes: Any) -> Settings:
         """The settings of `--check`. The temperature and the length are the author's alone."""
         own = {"temperature", "max_new_tokens", "overwrite"}
-        given = self.given(Settings) | {"task_split": self.task_split}
+        given: dict[str, Any] = self.given(Settings) | {"task_split": self.task_split}
         return Settings.model_construct(**{name: given[name] for name in given.keys() - own} | changes)
