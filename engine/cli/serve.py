@@ -19,9 +19,9 @@ def register(commands: Any) -> None:
         commands, "serve", about, _serve, Settings, Settings.model_fields.keys() - BATCH_SETTINGS, json=False
     )
     add_options(parser, ServeOptions)
-    about = "look through the trees of a finished run in a browser, or of two side by side"
+    about = "look through the trees of a run in a browser, or of two side by side"
     parser = add_command(commands, "view", about, _view, usage="RUN [OTHER] ", json=False)
-    parser.add_argument("first", metavar="RUN", help="a run, a folder of answer files or of such folders, or one file")
+    parser.add_argument("first", metavar="RUN", help="a run, a folder of runs or of answer files, or one file")
     parser.add_argument("second", nargs="?", metavar="OTHER", help="a run to show beside it")
     parser.add_argument("--method", help="which answers to take from a folder that holds those of several methods")
     add_address(parser, 5001)

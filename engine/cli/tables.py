@@ -84,6 +84,7 @@ def _remarks(results: Results) -> Iterator[str]:
         if c.flip_rate is not None:
             parts.append(f"the order flipped {c.flip_rate:.1f}% of {c.judged_pairs} judged pairs")
         yield f"{c.run} against {c.reference}: {'; '.join(parts) or 'undecided'}"
+        yield c.sentence
     for a in results.agreements:
         yield (
             f"The judge agrees with {a.against} on {_rate(a.rate)}% of {a.answers} answers; "

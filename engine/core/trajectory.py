@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from engine.core.calls import answering, final_answer, without_finish
 from engine.core.literals import dump, encodable
 from engine.core.model import Call, Message, Tokens, Usage, assistant
-from engine.core.tools import FINISH, PASSED_ON, Change, Code, Observation, ToolSpec, unwrapped
+from engine.core.tools import FINISH, PASSED_ON, Change, Code, Effect, Observation, ToolSpec, unwrapped
 
 MARKER, VERSION = "toolgrove_trajectory", 1
 INVENTED_NAME = "invalid_hallucination_function_name"
@@ -258,6 +258,8 @@ class TreeRow:
     as the model wrote them, and `code` is an answer file's `observation_code`. `pruned` says that the path ends here
     without an answer, and `end` why it ends. `chosen` marks the path to the answer. `user` is what the user said to
     this row's answer. `score` is what the search made of the step, or in a tree of `rl` the reward expected after it.
+    `cut` says that the token limit ended the reply. An `irreversible` call cannot be undone, and one that is `in_doubt`
+    may or may not have taken effect. The tokens are null if the model did not report them.
     """
 
     id: int
@@ -270,6 +272,9 @@ class TreeRow:
     observation: str | None = None
     code: int | None = None
     simulated: bool = False
+    irreversible: bool = False
+    in_doubt: bool = False
+    cut: bool = False
     pruned: bool = False
     end: str | None = None
     chosen: bool = False
@@ -294,11 +299,14 @@ def rows_of(node: Node, first: int, parent: int | None, *, chosen: bool = False)
             row.name, row.arguments = call.name, call.arguments
         if result:
             row.observation, row.code, row.simulated = result.text, int(result.code), result.simulated
-    head, rows[-1].pruned, rows[-1].end, rows[-1].user = rows[0], node.pruned, node.end, node.user
+            row.irreversible = result.effect == Effect.IRREVERSIBLE
+            row.in_doubt = row.irreversible and result.code.doubtful
+    head, tail = rows[0], rows[-1]
+    tail.pruned, tail.end, tail.user, tail.cut = node.pruned, node.end, node.user, node.cut
     head.reasoning, head.thought = node.reply.reasoning, node.reply.content
     # JSON has no infinity, which a strategy of the user's may give.
     head.score = node.score if math.isfinite(node.score or 0) else None
     head.model_seconds, head.tool_seconds = node.model_seconds, node.tool_seconds
-    if usage := node.usage:
+    if (usage := node.usage) and usage != Usage():
         head.prompt_tokens, head.cached_tokens, head.completion_tokens = usage.prompt, usage.cached, usage.completion
     return rows

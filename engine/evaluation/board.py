@@ -150,6 +150,9 @@ def comparison(run: str, reference: str, grades: Grades, *, compat: bool) -> Com
         known = [score for score in scores if score is not None]
         return fmean(known) if known else None
 
+    def texts(repeats: list[Graded]) -> set[str]:
+        return {graded.attempt.query.strip() for graded in repeats if graded.attempt.answer}
+
     changes: dict[str, list[float]] = {}
     for (subset, _), runs in grades.items():
         ours, theirs = passed(runs.get(run, [])), passed(runs.get(reference, []))
@@ -168,6 +171,7 @@ def comparison(run: str, reference: str, grades: Grades, *, compat: bool) -> Com
         reference=reference,
         queries=queries,
         left_out=len(both) - queries,
+        mismatched=sum(bool(a and b and a != b) for a, b in ((texts(r[run]), texts(r[reference])) for r in both)),
         difference=stats.difference(changes.values()) if fair else None,
         p_value=stats.paired_p_value(changes.values()) if fair else None,
         wins=preferences["win"],

@@ -103,12 +103,14 @@ class Comparison:
     `difference` is the run's pass rate less the reference's, in points, over the `queries` decided for both, and
     `p_value` its two-sided paired test. `flip_rate` is the share of `judged_pairs` whose winner changed with their
     order. `left_out` counts the other queries, which one of the two did not attempt or has no verdict on.
+    `mismatched` counts the ids that stand for different queries in the two.
     """
 
     run: str
     reference: str
     queries: int
     left_out: int = 0
+    mismatched: int = 0
     difference: Rate | None
     p_value: float | None
     wins: int
@@ -117,6 +119,25 @@ class Comparison:
     undecided: int
     judged_pairs: int
     flip_rate: float | None
+
+    @property
+    def sentence(self) -> str:
+        """Which run is better, and how sure that is."""
+        pair, gap, chance = f"{self.run} and {self.reference}", self.difference, self.p_value
+        if self.mismatched:
+            return f"{pair} cannot be compared, because they were given different queries."
+        if gap is None or chance is None:
+            return f"{pair} cannot be compared, because too few queries have a verdict in both."
+        shared = f"{self.queries:,} shared {'query' if self.queries == 1 else 'queries'}"
+        if abs(gap.value) < 0.05:
+            return f"Neither of {pair} is shown to be better: they have the same pass rate on {shared}."
+        ahead, behind = (self.run, self.reference) if gap.value > 0 else (self.reference, self.run)
+        lead = f"is {abs(gap.value):.1f} points higher on {shared}"
+        often = "less than 0.1%" if chance < 0.001 else f"{chance:.1%}" if chance < 0.1 else f"{chance:.0%}"
+        luck = f"chance alone would give a gap that large {often} of the time"
+        if chance < 0.05:
+            return f"{ahead} is better than {behind}: its pass rate {lead}, and {luck}."
+        return f"Neither of {pair} is shown to be better: the pass rate of {ahead} {lead}, but {luck}."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -139,7 +160,7 @@ class Agreement:
 class QueryResult:
     """One attempt at one query. `cause` is its key in `Row.failures`; `reason` is the judge's, or an error.
 
-    The texts of its `tree` are cut short, and there `chosen` marks the path that was judged.
+    In its `tree`, `chosen` marks the path that was judged. `about` is what the page shows around the tree.
     """
 
     run: str
@@ -159,6 +180,7 @@ class QueryResult:
     seconds: float | None = None
     cost: float | None = None
     tree: tuple[TreeRow, ...] = ()
+    about: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -233,5 +255,5 @@ def _leaderboard(results: Results) -> Iterator[dict[str, Any]]:
 
 
 def _query(query: QueryResult) -> dict[str, Any]:
-    cells = {field.name: getattr(query, field.name) for field in fields(query) if field.name != "tree"}
+    cells = {field.name: getattr(query, field.name) for field in fields(query) if field.name not in ("tree", "about")}
     return cells | {"votes": " ".join(query.votes)}

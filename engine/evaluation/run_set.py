@@ -12,23 +12,21 @@ from engine.core.concurrency import for_each, run_to_end
 from engine.core.errors import InputError, one_line
 from engine.core.files import read_records
 from engine.core.folder import Folder, below
-from engine.core.literals import encodable
+from engine.core.literals import Json
 from engine.core.plugins import require_plugin
+from engine.core.stores import Entry
 from engine.core.tools import FINISH, Code
 from engine.core.trajectory import Score, Trajectory, TreeRow
 from engine.execution import DEFAULT_IN_FLIGHT
 from engine.inference.plan import SEES_CHECK
 from engine.inference.reading import StoredRun, find_runs
-from engine.inference.run_folder import CUT_SHORT, QUERIES, RECORDS, RunFolder
+from engine.inference.run_folder import CUT_SHORT, QUERIES, RECORDS, TRAJECTORIES, RunFolder
 from engine.tasks.scorers import apply_scorer
 from engine.tasks.scoring import CHECKS
 from engine.toolbench.converted import Answer, convert, import_converted, read_converted
 from engine.toolbench.subsets import SUBSETS, id_order, in_order, listed_ids
 
 WHOLE = "all"
-MAX_STEP_TEXT = 600
-MAX_STEPS = 300
-_TEXTS = ("reasoning", "thought", "name", "arguments", "observation", "user")
 _NAMED = re.compile(r"([^=/\\]+)=(.+)", re.DOTALL)
 _NAME = re.compile(r'[^./\\<>:"|?*][^/\\<>:"|?*]{0,99}')
 
@@ -39,10 +37,11 @@ class Attempt:
 
     `solved` and `checks` are the scores from the run, and `reason` is its scorer's. `counts` has whichever of a
     record's counts are known, and beside them `tokens`, and `calls` for all that the model made,
-    refused ones and Finish included.
+    refused ones and Finish included. `about` is what the tree view shows around the `tree`.
     """
 
     status: Literal["present", "missing", "failed"] = "present"
+    query: str = ""
     answer: Answer | None = None
     stop: str | None = None
     error: str | None = None
@@ -52,11 +51,14 @@ class Attempt:
     counts: Mapping[str, int] = field(default_factory=dict)
     seconds: float | None = None
     tree: tuple[TreeRow, ...] = ()
+    about: Json = field(default_factory=dict)
     gave_up: bool = False
 
 
 MISSING = Attempt(status="missing")
 _UNREACHED = Attempt(status="failed", error="outages stopped the run before this query")
+#: By folder and query id, an attempt with the files that it was read from.
+Known = dict[tuple[str, str], tuple[list[Entry | None], Attempt]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,7 +91,10 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
     calls = [call.name for node in trajectory.nodes for call, _ in node.calls]
     counts = {"calls": len(calls), "tool_calls": len(calls) - calls.count(FINISH)} | _with_tokens(trajectory.counts)
     score = trajectory.score or Score()
+    expected = {name: value for name, value in trajectory.expected.items() if name != "setup"}
+    about = {"stop": trajectory.stop, "expected": expected, "tools": [tool.schema() for tool in trajectory.tools]}
     return Attempt(
+        query=answer.query,
         answer=answer,
         stop=trajectory.stop,
         reason=score.reason,
@@ -97,39 +102,33 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
         checks={name: value for name in (*CHECKS, "value") if (value := getattr(score, name)) is not None},
         counts=counts,
         seconds=trajectory.seconds,
-        tree=_shortened(trajectory.rows(path[-1] if path else None)),
+        tree=tuple(trajectory.rows(path[-1] if path else None)),
+        about=about | ({"state": trajectory.state} if "state" in expected or score.value is not None else {}),
         gave_up=answer.gave_up or any(node.code == Code.GAVE_UP for node in path),
     )
 
 
 def _with_tokens(counts: dict[str, int]) -> dict[str, int]:
-    known = "prompt_tokens" in counts
-    return counts | ({"tokens": counts["prompt_tokens"] + counts["completion_tokens"]} if known else {})
+    """A model that reports no usage leaves zeros, which are not known counts."""
+    if total := counts.get("tokens") or counts.get("prompt_tokens", 0) + counts.get("completion_tokens", 0):
+        return counts | {"tokens": total}
+    return {name: count for name, count in counts.items() if not name.endswith("tokens")}
 
 
-def _shortened(rows: list[TreeRow]) -> tuple[TreeRow, ...]:
-    """A tree over the limit keeps its first rows and the path that is judged."""
-    kept = [row for row in rows if row.chosen or row.id < MAX_STEPS]
-    places: dict[int | None, int] = {row.id: place for place, row in enumerate(kept)}
-    for place, row in enumerate(kept):
-        row.id, row.parent = place, places.get(row.parent)
-        for name in _TEXTS:
-            if text := getattr(row, name):
-                setattr(row, name, encodable(text if len(text) <= MAX_STEP_TEXT else text[: MAX_STEP_TEXT - 1] + "…"))
-    return tuple(kept)
+def read_parts(location: str, method: str | None = None, known: Known | None = None) -> list[Part]:
+    """`location` is one subset, as a folder or a file, or a folder of either.
 
-
-def read_parts(location: str, method: str | None = None) -> list[Part]:
-    """`location` is one subset, as a folder or a file, or a folder of either."""
+    An attempt that is `known` is read again only if its files have changed, and the others are added.
+    """
     if "://" not in location and not (path := Path(location).expanduser()).is_dir():
         if not path.exists():
             raise InputError(f"{location}: no such file or folder")
         return [_file(path.absolute(), alone=True)]
-    if part := read_run(location, method):
+    if part := read_run(location, method, known=known):
         return [part]
     folder = Folder(location)
     entries = sorted((each.base_name, each.is_file) for each in folder.entries() if not each.base_name.startswith("."))
-    runs = (read_run(below(location, name), method, alone=False) for name, is_file in entries if not is_file)
+    runs = (read_run(below(location, n), method, alone=False, known=known) for n, is_file in entries if not is_file)
     if not (parts := list(filter(None, runs))) and folder.local:
         parts = [_file(Path(folder.name, n), alone=False) for n, is_file in entries if is_file and n.endswith(".json")]
     if not parts:
@@ -143,14 +142,14 @@ def _file(path: Path, *, alone: bool) -> Part:
     if isinstance(first := next(read_records(path), None), dict) and "answer_generation" in first:
         key, _, method = path.stem.partition("_")
         run = StoredRun(RunFolder(str(path.parent)), method, {key: path.name})
-        return replace(_part(run, path.parent.name, WHOLE), place=str(path))
+        return replace(_part(run, path.parent.name, WHOLE, {}), place=str(path))
     answers = read_converted(path)
     trajectories = {key: import_converted(answer) for key, answer in answers.items()}
     attempts = {key: attempt_of(trajectories[key], answer) for key, answer in answers.items()}
     return Part(place=str(path), owner=owner, subset=subset, attempts=attempts, trajectory=trajectories.__getitem__)
 
 
-def read_run(location: str, wanted: str | None, *, alone: bool = True) -> Part | None:
+def read_run(location: str, wanted: str | None, *, alone: bool = True, known: Known | None = None) -> Part | None:
     """None if the folder holds no run. `wanted` may be part of a method, but `CoT@1` is not `CoT@10`."""
     if not (runs := find_runs(location, wanted)):
         return None
@@ -160,19 +159,25 @@ def read_run(location: str, wanted: str | None, *, alone: bool = True) -> Part |
         raise InputError(f"{runs[0].folder.name}: it holds answers of {methods}; choose one with --method")
     path, task = Path(chosen[0].folder.name), chosen[0].settings.get("task")
     owner, subset = _names(path, path.name, alone)
-    return _part(chosen[0], owner, re.sub(r"[^\w.-]+", "_", str(task)) if task else subset)
+    subset = re.sub(r"[^\w.-]+", "_", str(task)) if task else subset
+    return _part(chosen[0], owner, subset, {} if known is None else known)
 
 
-def _part(run: StoredRun, owner: str, subset: str) -> Part:
+def _part(run: StoredRun, owner: str, subset: str, known: Known) -> Part:
     folder, queries = run.folder, run.folder.load(QUERIES) if run.settings else {}
+    places = ("", TRAJECTORIES, RECORDS) if run.settings else ("",)
+    files = {os.path.join(place, each.base_name): each for place in places for each in folder.entries(place)}
+
+    def attempt(key: str) -> Attempt:
+        stamps = [files.get(run.files.get(key, "")), files.get(f"{RECORDS}/{key}.json")]
+        if (kept := known.get((folder.name, key))) is None or kept[0] != stamps:
+            fresh = attempt_of(run.trajectory(key)) if key in run.files else _unanswered(folder, key)
+            kept = known[folder.name, key] = stamps, fresh
+        return kept[1]
+
     attempts = dict.fromkeys(queries.get("query_ids", ()), _UNREACHED if queries.get(CUT_SHORT) else MISSING)
-    attempts |= zip(run.files, folder.each(lambda key: attempt_of(run.trajectory(key)), run.files), strict=True)
-    unanswered = folder.ids_in(RECORDS) - run.files.keys() if run.settings else set()
-    for key, record in zip(unanswered, folder.each(folder.record, unanswered), strict=True):
-        if not record:
-            raise InputError(f"{folder.name}/{RECORDS}/{key}.json: not a record")
-        failed = Attempt(status="failed", error=record.error, counts=_with_tokens(asdict(record.counts)))
-        attempts[key] = failed if record.status == "failed" else MISSING
+    tried = [*run.files, *(folder.ids_in(RECORDS) - run.files.keys() if run.settings else ())]
+    attempts |= zip(tried, folder.each(attempt, tried), strict=True)
     return Part(
         place=folder.name,
         owner=owner,
@@ -184,6 +189,15 @@ def _part(run: StoredRun, owner: str, subset: str) -> Part:
         model=run.settings.get("model"),
         guide=run.settings.get("guide"),
     )
+
+
+def _unanswered(folder: RunFolder, key: str) -> Attempt:
+    if not (record := folder.record(key)):
+        raise InputError(f"{folder.name}/{RECORDS}/{key}.json: not a record")
+    if record.status != "failed":
+        return MISSING
+    counts, about = _with_tokens(asdict(record.counts)), {"in_doubt": record.in_doubt}
+    return Attempt(status="failed", error=record.error, counts=counts, about=about)
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,7 +229,8 @@ def rescored(run_set: RunSet, name: str) -> RunSet:
                 await apply_scorer(scorer, trajectory := await asyncio.to_thread(part.trajectory, key))
                 attempts[key] = attempt_of(trajectory, attempts[key].answer)
             except Exception as error:
-                attempts[key] = Attempt(status="failed", error=f"the scorer failed: {one_line(error)}")
+                cause = f"the scorer failed: {one_line(error)}"
+                attempts[key] = Attempt(status="failed", query=attempts[key].query, error=cause)
 
         await for_each(one, [key for key, attempt in attempts.items() if attempt.answer], DEFAULT_IN_FLIGHT)
         return replace(part, attempts=attempts)

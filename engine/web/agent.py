@@ -12,7 +12,7 @@ from engine.core.chat import MAX_QUERY_CHARACTERS
 from engine.core.errors import InputError
 from engine.core.model import Call, Message, assistant
 from engine.core.task import MAX_TURNS, Conversation, Task
-from engine.core.tools import derive_seed
+from engine.core.tools import Binding, derive_seed
 from engine.core.trajectory import Trajectory
 from engine.execution import Services
 from engine.formats.pack import Pack
@@ -33,6 +33,7 @@ MAX_TOP_K = 50
 MAX_WIDTH = 8
 MAX_ATTEMPTS = 16
 MAX_STEPS = 200
+MAX_LISTED = 200
 METHODS = ("DFS_woFilter_w2", "DFS_woFilter_w3", "DFS_w2", "CoT@1", "CoT@3")
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT, pattern=r"\S")]
 TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K)]
@@ -51,14 +52,14 @@ class PastCall(Strict):
     """As in a step of the tree."""
 
     name: str = Field(min_length=1, max_length=MAX_TEXT)
-    arguments: str = Field("{}", max_length=MAX_TEXT)
+    arguments: str = Field("{}", max_length=MAX_QUERY_CHARACTERS)
     observation: str = Field(max_length=MAX_QUERY_CHARACTERS)
 
 
 class PastTurn(Strict):
     text: Text
     steps: tuple[PastCall, ...] = Field((), max_length=MAX_STEPS, description="The calls that led to the answer")
-    answer: str = Field(max_length=MAX_TEXT)
+    answer: str = Field(max_length=MAX_QUERY_CHARACTERS)
 
 
 class Choices(Strict):
@@ -98,12 +99,17 @@ def check_method(method: str) -> None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServicePlan:
-    """`template` holds the tools that every question gets, and a suite's first case."""
+    """`template` holds the tools that every question gets, and a suite's first case.
+
+    `listed` are the first of the `tool_count` tools that are offered, or retrieved from.
+    """
 
     plan: Plan
     options: ServeOptions
     model_name: str
     template: Task
+    listed: tuple[Binding, ...]
+    tool_count: int
 
 
 def plan_service(settings: Settings, options: ServeOptions) -> tuple[ServicePlan, Corpus | None]:
@@ -117,11 +123,15 @@ def plan_service(settings: Settings, options: ServeOptions) -> tuple[ServicePlan
     template = suite_tasks(plan, named)[0] if plan.suite else Task("", "", tuple(named))
     if settings.tool_root_dir and not corpus:
         raise InputError("--tool_root_dir is too much to offer at once; name it with --corpus too")
-    plan.overrides.check(binding.spec.name for binding in (corpus or template).bindings)
+    bindings = (corpus or template).bindings
+    plan.overrides.check(binding.spec.name for binding in bindings)
     plan = plan.with_model().with_simulator(corpus)
     start_recording(plan)
     name = options.model_name or model_name(plan.model)
-    return ServicePlan(plan=plan, options=options, model_name=name, template=template), corpus
+    listed, total = tuple(bindings[:MAX_LISTED]), len(bindings)
+    return ServicePlan(
+        plan=plan, options=options, model_name=name, template=template, listed=listed, tool_count=total
+    ), corpus
 
 
 class ServedAgent(Agent):
@@ -131,7 +141,8 @@ class ServedAgent(Agent):
         super().__init__(planned.plan, services)
         self.top_k = self.plan.settings.retrieved_api_nums
         self.methods = list(dict.fromkeys([self.plan.settings.method_name, *METHODS]))
-        self.examples = [planned.template.query] if self.suite else []
+        self.examples = planned.options.sample_questions or ([planned.template.query] if self.suite else [])
+        self.listed, self.tool_count = planned.listed, planned.tool_count
         self._template, self._metrics = planned.template, metrics
 
     def check(self, question: Question) -> None:

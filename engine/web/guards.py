@@ -38,7 +38,7 @@ _HEADERS = [
 _OWN = Path(__file__).with_name("static")
 _REPORT = Path(__file__).parents[1] / "evaluation" / "page" / "static"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_FILES = {path.name: path for path in (*_OWN.iterdir(), *(_REPORT / n for n in ("page.css", "tree.css", "tree.js")))}
+_FILES = {path.name: path for path in (*_OWN.iterdir(), *_REPORT.iterdir())}
 _PROBLEMS_SHOWN = 5
 
 

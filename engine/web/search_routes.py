@@ -11,12 +11,13 @@ from starlette.responses import Response
 
 from engine.core.literals import Json
 from engine.core.model import Request
+from engine.core.tools import Binding, Effect
 from engine.core.trajectory import Node, Trajectory, TreeRow, rows_of
 from engine.inference.episode import Episode
 from engine.retrieval.lookup import Lookup
 from engine.search.expand import Observer
 from engine.toolbench import stream
-from engine.web.agent import Question, Strict, Text, TopK
+from engine.web.agent import MAX_LISTED, Question, Strict, Text, TopK
 from engine.web.replies import REFUSALS, Emit, Refusal, Streamed, reply
 from engine.web.service import Service
 
@@ -52,7 +53,17 @@ class OfferedTool(BaseModel):
     name: str
     description: str
     parameters: dict[str, Any]
+    effect: Effect
     score: float | None = Field(description="The retriever's, or null for a tool that is always offered")
+
+    @classmethod
+    def of(cls, binding: Binding, score: float | None = None) -> "OfferedTool":
+        return cls(**binding.spec.schema(), effect=binding.spec.effect, score=score)
+
+
+class Tools(BaseModel):
+    tools: list[OfferedTool] = Field(description=f"The first {MAX_LISTED}")
+    total: int
 
 
 class Tree(BaseModel):
@@ -81,8 +92,9 @@ class LiveRows(Observer):
         self._changed(TreeRow(id=self._count, parent=self._parent, state="thinking"))
 
     def replied(self, child: Node) -> None:
-        if (first := rows_of(child, self._count, self._parent)[0]).name is not None:
-            self._changed(replace(first, state="calling"))
+        for row in rows_of(child, self._count, self._parent):
+            if row.name is not None:
+                self._changed(replace(row, state="calling"))
 
     def added(self, child: Node) -> None:
         for row in rows_of(child, self._count, self._parent):
@@ -92,7 +104,7 @@ class LiveRows(Observer):
 
 def _offered(episode: Episode) -> list[OfferedTool]:
     scores = {hit.document.binding.address: hit.score for hit in episode.hits[::-1] if hit.document.binding}
-    return [OfferedTool(**each.spec.schema(), score=scores.get(each.address)) for each in episode.task.bindings]
+    return [OfferedTool.of(each, scores.get(each.address)) for each in episode.task.bindings]
 
 
 def _tree(episode: Episode, done: Trajectory) -> Json:
@@ -149,6 +161,10 @@ def search_routes(service: Service) -> APIRouter:
     @router.get("/methods", summary="Some methods to choose from")
     async def methods() -> Methods:
         return Methods(methods=agent.methods)
+
+    @router.get("/tools", summary="The tools that a question gets, or that are retrieved from", response_model=Tools)
+    async def tools() -> Response:
+        return reply(Tools(tools=list(map(OfferedTool.of, agent.listed)), total=agent.tool_count).model_dump())
 
     @router.post("/retrieve", summary="Find the tools for a question", response_model=Hits)
     async def retrieve(wanted: Wanted) -> Response:

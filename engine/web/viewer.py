@@ -1,46 +1,88 @@
-"""`toolgrove view`: finished runs with their queries paired up. A request names a row of the list, never a file."""
+"""`toolgrove view`: runs as their folders hold them now. A request names a run and a query, never a file."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Query
 from starlette.responses import Response
 
 from engine.core.literals import Json
-from engine.evaluation.run_set import MISSING, Attempt, Part, read_parts
+from engine.evaluation.run_set import MISSING, WHOLE, Attempt, Known, Part, read_parts
 from engine.web.guards import add_page, new_site
 from engine.web.options import Address
 from engine.web.replies import Refusal, reply
 
+#: How the names of ToolBench's subsets begin.
+_SUBSET = re.compile(r"G[123](_|\.|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """`attempts` are by subset and query id. Only ToolBench's subsets are named."""
+
+    about: Json
+    attempts: dict[tuple[str, str], Attempt]
+
 
 class Finished:
-    """Two runs pair by subset and query id, or by id alone if each is one subset. Raises `InputError`."""
+    """The attempts that runs have finished so far. Raises `InputError`."""
 
     def __init__(self, locations: Sequence[str], method: str | None = None) -> None:
-        self._runs = [read_parts(location, method) for location in locations]
-        by_subset = any(len(parts) > 1 for parts in self._runs)
-        rows: dict[tuple[str, str], list[Part | None]] = {}
-        for column, parts in enumerate(self._runs):
-            for part in parts:
-                for query_id in part.attempts:
-                    rows.setdefault((part.subset * by_subset, query_id), [None] * len(self._runs))[column] = part
-        self._rows = list(rows.items())
-
-    def __len__(self) -> int:
-        return len(self._rows)
+        self._locations, self._method = locations, method
+        self._known: Known = {}
+        self._reading = threading.Lock()
+        self._runs = self._read()
 
     def index(self) -> Json:
-        runs = [{"name": parts[0].owner, "method": parts[0].method, "model": parts[0].model} for parts in self._runs]
-        queries = []
-        for (subset, query_id), parts in self._rows:
-            attempts = [part.attempts[query_id] if part else MISSING for part in parts]
-            text = next((attempt.answer.query for attempt in attempts if attempt.answer), "")
-            queries.append({"subset": subset, "id": query_id, "text": text, "outcomes": list(map(_outcome, attempts))})
-        return {"runs": runs, "queries": queries}
+        """The folders are read anew. `version` changes with anything in the rest."""
+        with self._reading:
+            self._runs = runs = self._read()
+        listed = [
+            {"name": name, **run.about, "queries": [_line(*key, attempt) for key, attempt in run.attempts.items()]}
+            for name, run in runs.items()
+        ]
+        return {"version": hashlib.sha256(json.dumps(listed).encode()).hexdigest(), "runs": listed}
 
-    def attempts(self, row: int) -> list[Json]:
-        (_, query_id), parts = self._rows[row]
-        return [_shown(part, query_id) for part in parts]
+    def attempts(self, query_id: str, names: Sequence[str] = (), subsets: Sequence[str] = ()) -> list[Json]:
+        """Those of the named runs, or of all, each in its subset. A verdict and its tree come from one reading."""
+        runs = self._runs
+        wanted = zip(names or runs, subsets or [""] * len(names or runs), strict=False)
+        found = [runs[name].attempts.get((subset, query_id)) if name in runs else None for name, subset in wanted]
+        if not any(found):
+            raise Refusal(404, "there is no such query")
+        return [_shown(attempt or MISSING) for attempt in found]
+
+    def _read(self) -> dict[str, _Run]:
+        found = [run for place in self._locations for run in _grouped(read_parts(place, self._method, self._known))]
+        alike, runs = Counter(name for name, _ in found), dict[str, _Run]()
+        for number, (name, parts) in enumerate(found, 1):
+            subsets = [part.subset if _is_subset(part) else "" for part in parts]
+            attempts = {(s, key): a for s, part in zip(subsets, parts, strict=True) for key, a in part.attempts.items()}
+            about = {"method": parts[0].method, "model": parts[0].model}
+            runs[name if alike[name] == 1 else f"{name} ({number})"] = _Run(about, attempts)
+        return runs
+
+
+def _is_subset(part: Part) -> bool:
+    return bool(_SUBSET.match(part.subset))
+
+
+def _grouped(parts: list[Part]) -> Iterator[tuple[str, list[Part]]]:
+    """Each run's name and parts. In a folder, ToolBench's subsets make one run, and whatever else is a run itself."""
+    subsets: dict[tuple[str | None, str | None], list[Part]] = {}
+    for part in parts:
+        if _is_subset(part):
+            subsets.setdefault((part.method, part.model), []).append(part)
+        else:
+            yield part.owner if part.subset == WHOLE else Path(part.place).name.removesuffix(".json"), [part]
+    yield from ((group[0].owner, group) for group in subsets.values())
 
 
 def _outcome(attempt: Attempt) -> str:
@@ -51,20 +93,18 @@ def _outcome(attempt: Attempt) -> str:
     return {None: "answered", True: "solved", False: "wrong"}[attempt.solved]
 
 
-def _shown(part: Part | None, query_id: str) -> Json:
-    """The whole tree is read only now."""
-    attempt = part.attempts[query_id] if part else MISSING
-    tree = part.trajectory(query_id) if part and attempt.answer else None
-    return {
-        "outcome": _outcome(attempt),
-        "answer": attempt.answer.text if attempt.answer else None,
-        "error": attempt.error,
-        "stop": attempt.stop,
-        "seconds": attempt.seconds,
-        "counts": dict(attempt.counts),
-        "tools": attempt.answer.functions if attempt.answer else [],
-        "steps": list(map(asdict, tree.rows(tree.answer))) if tree else [],
-    }
+def _totals(attempt: Attempt) -> Json:
+    totals = {"tokens": attempt.counts.get("tokens"), "seconds": attempt.seconds}
+    return {"query": attempt.query, "outcome": _outcome(attempt), "reason": attempt.error or attempt.reason, **totals}
+
+
+def _line(subset: str, query_id: str, attempt: Attempt) -> Json:
+    return {"subset": subset, "id": query_id, "size": len(attempt.tree) if attempt.answer else None, **_totals(attempt)}
+
+
+def _shown(attempt: Attempt) -> Json:
+    answer, steps = attempt.answer.text if attempt.answer else None, list(map(asdict, attempt.tree))
+    return {"answer": answer, "steps": steps, **attempt.about, **_totals(attempt)}
 
 
 def build_viewer(finished: Finished, address: Address) -> FastAPI:
@@ -72,13 +112,14 @@ def build_viewer(finished: Finished, address: Address) -> FastAPI:
     add_page(app, "/", "viewer.html")
 
     @app.get("/queries")
-    def queries() -> Response:
-        return reply(finished.index())
+    def queries(known: str = "") -> Response:
+        index = finished.index()
+        return reply({"version": known} if index["version"] == known else index)
 
-    @app.get("/queries/{row}")
-    def attempts(row: int) -> Response:
-        if not 0 <= row < len(finished):
-            raise Refusal(404, "there is no such row")
-        return reply({"attempts": finished.attempts(row)})
+    @app.get("/queries/{query_id:path}")
+    def attempts(
+        query_id: str, run: Annotated[tuple[str, ...], Query()] = (), subset: Annotated[tuple[str, ...], Query()] = ()
+    ) -> Response:
+        return reply({"attempts": finished.attempts(query_id, run, subset)})
 
     return app

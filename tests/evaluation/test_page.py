@@ -1,11 +1,9 @@
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-import engine.evaluation.page
 from engine.core.trajectory import TreeRow
 from engine.evaluation.page.document import render
 from engine.evaluation.results import Rate, Results, Row, Score, Tally
@@ -122,7 +120,7 @@ def test_markup_is_shown_as_text_everywhere(show):
     page.locator("#failures button").first.click()
     expect(page.locator("#attempts .query")).to_have_text([MARKUP])
     page.locator("#attempts button").click()
-    expect(page.locator("dialog :is(.text, .tree-thought, .tree-head b, pre)")).to_have_text([MARKUP] * 7)
+    expect(page.locator("dialog :is(.clamp > .window, .tree-head b)")).to_have_text([MARKUP] * 7)
     assert page.locator("img, .injected").count() == 0
 
 
@@ -137,7 +135,7 @@ def test_the_policy_stops_markup_that_did_get_in(show, tmp_path):
 
 
 def test_thousands_of_attempts_are_listed_a_page_at_a_time(show):
-    page = show(results(size=800), "#attempt-7199")
+    page = show(results(size=800), "#query=799&in=deep&of=retries")
     expect(page.get_by_role("dialog")).to_contain_text("says retries of deep 799.")
     page.get_by_role("button", name="Close").click()
     page.get_by_role("button", name="Next page").click()
@@ -204,10 +202,40 @@ def test_imported_rows_alone_make_a_page(show):
     assert page.locator("thead th").all_inner_texts() == ["Run", "Win rate, %"]
 
 
-def test_the_tree_view_needs_nothing_of_the_report(browser):
-    script = (Path(engine.evaluation.page.__file__).parent / "static/tree.js").read_text("utf-8")
-    steps = "[{parent: null, name: 'first'}, {parent: null, name: 'second'}, {parent: 0, name: 'deeper'}]"
-    page = browser.new_page()
-    page.set_content(f"<script type=module>{script}; document.body.append(treeView({steps}, {{open: true}}))</script>")
-    expect(page.locator(".tree-head:visible")).to_have_text(["first", "deeper", "second"])
-    page.close()
+def test_the_address_holds_the_attempt_and_the_filters_through_back_and_a_reload(show):
+    page, dialog = (page := show(results())), page.get_by_role("dialog")
+    page.locator("select[name=run]").select_option("tree")
+    page.get_by_label("Search", exact=True).press_sequentially("day 3")
+    page.get_by_role("link", name="Cost").click()
+    page.locator("#attempts button").last.click()
+    page.reload()
+    expect(dialog).to_contain_text("says tree of deep 3.")
+    saved = "#" + page.url.partition("#")[2]
+    page.go_back()
+    expect(dialog).to_be_hidden()
+    expect(page.locator("#count")).to_have_text("1 to 3 of 3 attempts")
+    page.go_back()
+    page.go_back()
+    expect(page.locator("#count")).to_have_text("1 to 20 of 30 attempts")
+
+    expect(show(results(size=12), saved).get_by_role("dialog")).to_contain_text("says tree of deep 3.")
+    page = show(results({"chain": (4, 9), "other": (5, 9)}), saved)
+    expect(page.get_by_role("alert")).to_contain_text("“tree” as its run")
+    expect(page.get_by_role("alert")).to_contain_text("This report has no query “deep · 3” of tree.")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+def test_one_sentence_says_which_run_is_better_and_how_sure_that_is(show):
+    shown = results()
+    sure, unsure = shown.comparisons[0], replace(shown.comparisons[1], difference=Rate(-5, -20, 9), p_value=0.42)
+    page = show(replace(shown, comparisons=(sure, unsure)))
+    assert page.locator("#conclusions li").all_inner_texts() == [
+        "tree is better than chain: its pass rate is 20.0 points higher on 30 shared queries, and chance alone would "
+        "give a gap that large less than 0.1% of the time.",
+        "Neither of retries and chain is shown to be better: the pass rate of chain is 5.0 points higher on 30 shared "
+        "queries, but chance alone would give a gap that large 42% of the time.",
+    ]
+    assert replace(sure, difference=Rate(-20)).sentence.startswith("chain is better than tree")
+    assert "the same pass rate" in replace(sure, difference=Rate(0), p_value=1).sentence
+    assert "too few queries" in replace(sure, difference=None).sentence

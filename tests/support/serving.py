@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -44,7 +45,8 @@ class Guide:
     """Echoes the query and then answers with it, unless the query's first word asks for something else.
 
     `detour` meets a dead end first, `lost` always gives up, `outage` and `hang` get no second reply, and
-    `hold FILE` writes this process's id to the file and holds its second reply until the file is gone.
+    `hold FILE` writes this process's id to the file and holds its second reply until the file is gone. `pay FILE`
+    calls that tool, `deep` never answers, `cut` meets the token limit, and `repeat N TEXT` answers with N copies of it.
     """
 
     async def complete(self, request):
@@ -60,6 +62,15 @@ class Guide:
             return said(names[0]) if not results or "Finish" not in names else _answer(results[-1])
         if word == "lost" or "no such port" in "".join(results):
             return said("Finish", "This leads nowhere.", return_type="give_up_and_restart")
+        if word == "deep":
+            return said("echo", text=str(request.seed))
+        if word == "repeat":
+            times, _, text = rest.partition(" ")
+            return _answer(text * int(times))
+        if word == "cut":
+            return replace(_answer(rest), cut=True)
+        if not results and word == "pay":
+            return said("pay", account=rest)
         if not results and word == "detour":
             retrying = request.messages[-1].content != query
             return said("tide", "I look it up.", port=rest if retrying else "Atlantis")

@@ -8,8 +8,11 @@ import socket
 import threading
 
 import pytest
+from playwright.sync_api import expect
 
-from tests.support import serving
+from tests.support import payments, serving
+from tests.support.browser import chromium
+from tests.support.chats import Chats, ask, start_payment
 from tests.support.processes import wait_until
 from tests.support.serving import assert_whole_and_unmixed, command, crowd, metric
 
@@ -18,8 +21,8 @@ CAPACITY = 8 + 200
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    flags = ["--backbone_model", f"{serving.__file__}:Guide", "--tools", serving.__file__, "--ray_address", "local"]
-    sizes = ["--num_thread", 8, "--max_queue", 200]
+    flags = ["--backbone_model", f"{serving.__file__}:Guide", "--tools", serving.__file__, payments.__file__]
+    sizes = ["--num_thread", 8, "--max_queue", 200, "--ray_address", "local"]
     with command(tmp_path_factory.mktemp("ray"), "serve", *flags, *sizes) as client:
         yield client
 
@@ -73,6 +76,22 @@ def test_past_the_queues_limit_a_client_is_refused(client, tmp_path):
         marker.unlink()
         filler.join()
     assert [status for status, _ in replies] == [200] * CAPACITY
+
+
+class TestTheChat(Chats):
+    @pytest.fixture(scope="class")
+    def browser(self):
+        """While it is open, this thread can run no event loop of its own."""
+        with chromium() as browser:
+            yield browser
+
+    def test_a_killed_agent_is_told_in_plain_words_and_the_chat_goes_on(self, page, client, tmp_path):
+        os.kill(int(start_payment(page, tmp_path).read_text()), signal.SIGKILL)
+        expect(page.locator(".reply")).to_contain_text("The connection to the service was lost.")
+        expect(page.locator(".remark")).to_contain_text("Possibly done: pay.")
+        wait_until(lambda: client.get("/readyz").status_code == 200)
+        ask(page, "hello")
+        expect(page.locator(".reply").last).to_have_text("hello")
 
 
 def test_the_models_cache_bounds_the_searches_and_a_sick_replica_is_replaced(tmp_path, monkeypatch):

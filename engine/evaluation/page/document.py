@@ -8,8 +8,9 @@ import base64
 import gzip
 import hashlib
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,22 @@ from engine.evaluation.results import FORMAT_VERSION, QueryResult, Results
 
 BATCH = 32
 _LISTED = ("run", "subset", "query_id", "repeat", "outcome", "cause", "preference", "tokens", "tool_calls")
-_DETAILS = ("reason", "final_answer", "votes", "model_calls", "seconds", "cost")
-_STEP = ("parent", "thought", "name", "arguments", "observation", "code", "chosen", "user")
+_DETAILS = ("reason", "final_answer", "votes", "model_calls", "seconds", "cost", "about")
+#: Each after those that it imports.
+_SCRIPTS = (
+    "dom",
+    "address",
+    "markdown",
+    "values",
+    "endings",
+    "map",
+    "tree",
+    "verdict",
+    "explorer",
+    "controls",
+    "attempts",
+)
+_IMPORT = re.compile(r"^import .*\n", re.MULTILINE)
 _HERE = Path(__file__).parent
 
 
@@ -50,15 +65,14 @@ def pack(attempts: Sequence[QueryResult]) -> Packed:
 
 def _compressed(attempts: Sequence[QueryResult]) -> str:
     details = [
-        {name: getattr(attempt, name) for name in _DETAILS}
-        | {"tree": [{name: getattr(step, name) for name in _STEP} for step in attempt.tree]}
+        {name: getattr(attempt, name) for name in _DETAILS} | {"steps": list(map(asdict, attempt.tree))}
         for attempt in attempts
     ]
     return base64.b64encode(gzip.compress(json.dumps(details).encode(), compresslevel=6, mtime=0)).decode()
 
 
 def render(results: Results) -> str:
-    style, script = _joined("page.css", "tree.css"), _joined("tree.js", "controls.js", "attempts.js")
+    style, script = _joined("page.css", "tree.css"), _IMPORT.sub("", _joined(*(f"{name}.js" for name in _SCRIPTS)))
     runs = ranked(results)
     by_subset = metrics(score for row in results.rows for score in row.subsets.values())
     environment = jinja2.Environment(

@@ -1,155 +1,175 @@
-// The chat. Each turn is one search, which keeps its explorer; the stage shows the one that is picked.
+// The chat. Each turn is one search, and the stage shows the tree of the turn that is picked.
 
+import { button, byId, counted, duration, element, joined, number, tell } from "./dom.js";
+import { CUT, whyNoAnswer } from "./endings.js";
 import { Explorer } from "./explorer.js";
-import { button, byId, option, request } from "./site.js";
-import { element } from "./tree.js";
+import { getJson } from "./site.js";
+import { LEFT, forgetTurn, isCut, keepTurn, keptTurns, lastingCalls, runTurn } from "./turns.js";
+import { clamped, textView } from "./values.js";
+import { catalogView, showSamples } from "./welcome.js";
 
-// The server takes a body of 1 MiB.
-const MAX_HISTORY_BYTES = 800_000;
-const STOPS = {
-  exhausted: "Every branch was a dead end.",
-  committed: "The search could not back up past a call that cannot be undone.",
-  seconds: "The search ran out of time.",
-};
-
-const blank = byId("stage").firstElementChild;
-let turns = [];
+const turns = keptTurns();
+// For each turn, its item in the list and, once it has been picked, its explorer.
+const items = new WeakMap();
+const explorers = new WeakMap();
+let catalog = "";
+let maxText = Infinity;
+let picked = null;
 let running = null;
 
 function methodName(method) {
-  const size = method.match(/\d+$/)[0];
-  if (method.startsWith("CoT")) return size === "1" ? "One chain" : `${size} chains`;
-  return `${method.includes("woFilter") ? "DFSDT" : "Ranked DFS"}, width ${size}`;
-}
-
-async function* lines(reply) {
-  let rest = "";
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const whole = (rest + piece.value).split("\n");
-    rest = whole.pop();
-    yield* whole.map((line) => JSON.parse(line));
-  }
+  const size = method.match(/\d+$/)?.[0];
+  if (method.startsWith("CoT@")) return size === "1" ? "One chain" : `${size} chains`;
+  return method.startsWith("DFS") ? `${method.includes("woFilter") ? "DFSDT" : "Ranked DFS"}, width ${size}` : method;
 }
 
 function pick(turn) {
-  for (const other of turns) other.reply.ariaPressed = String(other === turn);
-  byId("stage").replaceChildren(turn.explorer.view);
+  picked = turn;
+  for (const each of turns) items.get(each).querySelector(".show-tree")?.setAttribute("aria-pressed", each === turn);
+  if (turn && !explorers.has(turn)) explorers.set(turn, new Explorer(turn));
+  byId("stage").replaceChildren(turn ? explorers.get(turn).view : catalog);
 }
 
-function newTurn(text) {
-  const turn = { text, answer: null, explorer: new Explorer(), reply: button("reply text", () => pick(turn)) };
+// The second click of a double click lands on whatever the first one has put there.
+const once = (action) => (event) => event.detail > 1 || action();
+
+function progress({ outcome, steps }) {
+  const cause = steps.at(-1)?.retry;
+  if (cause) return `A request failed, and is being tried again: ${cause}`;
+  if (outcome === "waiting") return "Waiting for the service…";
+  const call = steps.find((step) => step.state === "calling");
+  return call ? `Calling ${call.name}…` : "Waiting for the model…";
+}
+
+function replyParts(turn) {
+  const remark = (words) => element("p", "remark", words);
+  const answered = Boolean(turn.answer?.trim());
+  const reply = answered ? clamped("reply", textView(turn.answer)) : element("p", `reply text ${turn.outcome === "failed" ? "bad" : "quiet"}`, turn.problem ?? whyNoAnswer(turn));
+  const lasting = lastingCalls(turn).filter((step) => step.in_doubt || !answered);
+  const names = (doubt) => [...new Set(lasting.filter((step) => step.in_doubt === doubt).map((step) => step.name))].join(", ");
+  const show = button("plain show-tree", () => {
+    pick(turn);
+    byId("stage").scrollIntoView({ block: "nearest" });
+  }, joined(counted(turn.steps.length, "step"), duration(turn.seconds)));
+  return [
+    reply,
+    isCut(turn) && remark(CUT),
+    names(false) && remark(`Done, and cannot be undone: ${names(false)}.`),
+    names(true) && remark(`Possibly done: ${names(true)}. It cannot be undone, so check before you ask again.`),
+    turn.dropped && remark(`The model did not see ${turn.dropped === 1 ? "the oldest turn" : `the ${turn.dropped} oldest turns`}: the conversation is too long.`),
+    !keepTurn(turn) && remark("The browser has no room to keep this turn, so a reload would lose it."),
+    element("div", "actions", Object.assign(show, { title: "Show this search", ariaPressed: turn === picked }), turn.outcome !== "answered" && button("plain retry", once(() => retry(turn)), "Retry")),
+  ].filter(Boolean);
+}
+
+function drawTurn(turn, ...parts) {
+  if (!items.has(turn)) items.set(turn, byId("turns").appendChild(element("li")));
+  items.get(turn).replaceChildren(clamped("asked", element("p", "text", turn.text)), ...parts);
+  byId("conversation").scrollTop = items.get(turn).offsetTop;
+}
+
+function drawControls() {
+  byId("welcome").hidden = turns.length > 0;
+  byId("clear").hidden = byId("show-tools").hidden = !turns.length;
+  for (const each of document.querySelectorAll("#send, #clear, .retry")) each.ariaDisabled = Boolean(running);
+}
+
+function forget(turn) {
+  turns.splice(turns.indexOf(turn), 1);
+  items.get(turn).remove();
+  forgetTurn(turn);
+}
+
+// A turn that did what cannot be undone stays, so that the model hears of it. The same seed would give the same tree.
+function retry(turn) {
+  if (running) return;
+  if (turn.answer == null && !lastingCalls(turn).length) forget(turn);
+  ask(turn.text, turn.stop ? Math.floor(Math.random() * 2 ** 31) : null);
+}
+
+async function ask(text, seed = null) {
+  if (running) return;
+  running = new AbortController();
+  const [earlier, started] = [[...turns], performance.now()];
+  const title = byId("method").selectedOptions[0]?.text ?? "Search";
+  const turn = { number: (turns.at(-1)?.number ?? 0) + 1, text, title, outcome: "waiting", live: true, steps: [], seconds: 0 };
+  const [status, clock] = [element("p", "reply text quiet", progress(turn)), Object.assign(element("span", "clock"), { role: "timer", ariaLive: "off" })];
   turns.push(turn);
-  byId("turns").append(element("li", "", element("p", "asked text", text), turn.reply));
-  byId("welcome").hidden = true;
+  drawTurn(turn, status, element("div", "actions", button("plain", once(() => running.abort()), "Stop"), clock));
   pick(turn);
-  return turn;
-}
+  drawControls();
+  byId("text").focus({ preventScroll: true });
 
-function say(turn, words, tone = "") {
-  turn.reply.textContent = words;
-  turn.reply.dataset.tone = tone;
-  byId("conversation").scrollTop = byId("conversation").scrollHeight;
-}
-
-function setRunning(controller) {
-  running = controller;
-  byId("send").textContent = running ? "Stop" : "Send";
-  byId("send").classList.toggle("stop", Boolean(running));
-  byId("clear").hidden = Boolean(running) || !turns.length;
-}
-
-async function ask(text) {
-  const history = turns.filter((turn) => turn.answer !== null).map(({ text, steps, answer }) => ({ text, steps, answer }));
-  let unsent = 0;
-  for (; new Blob([JSON.stringify(history)]).size > MAX_HISTORY_BYTES; unsent += 1) history.shift();
-  const question = { text, method: byId("method").value || null, top_k: byId("top-k").valueAsNumber || null };
-  const turn = newTurn(text);
-  const search = { title: byId("method").selectedOptions[0]?.text ?? "Search", outcome: "waiting", live: true, steps: [] };
-  const started = performance.now();
+  const ticking = setInterval(() => {
+    turn.seconds = (performance.now() - started) / 1000;
+    clock.textContent = duration(turn.seconds);
+    explorers.get(turn).tick(turn.seconds);
+  }, 100);
+  onbeforeunload = () => running.abort(LEFT);
+  onpagehide = () => keepTurn(turn);
+  keepTurn(turn);
   let frame = 0;
-  const draw = () => {
+  const choices = { method: byId("method").value || null, top_k: byId("top-k").valueAsNumber || null, seed };
+  await runTurn(turn, earlier, choices, running.signal, () => {
+    tell(status, progress(turn));
     cancelAnimationFrame(frame);
-    frame = requestAnimationFrame(() => turn.explorer.show(search));
-  };
-  setRunning(new AbortController());
-  say(turn, "Waiting for a turn…", "busy");
-  draw();
+    frame = requestAnimationFrame(() => explorers.get(turn).show(turn));
+  });
+  clearInterval(ticking);
+  cancelAnimationFrame(frame);
+  running = onbeforeunload = onpagehide = null;
+  if (items.get(turn).contains(document.activeElement)) byId("text").focus({ preventScroll: true });
+  explorers.get(turn).show(turn);
+  drawTurn(turn, ...replyParts(turn));
+  drawControls();
+}
+
+async function introduce() {
   try {
-    const reply = await request("search/stream", { ...question, history }, running.signal);
-    for await (const { tools, step, tree, error } of lines(reply)) {
-      if (error) throw new Error(error);
-      search.seconds = (performance.now() - started) / 1000;
-      if (tools) {
-        Object.assign(search, { tools, outcome: "searching" });
-        say(turn, "Searching…", "busy");
-      }
-      if (step) search.steps[step.id] = step;
-      if (tree) {
-        turn.answer = tree.answer;
-        turn.steps = tree.steps
-          .filter((step) => step.chosen && step.name && step.name !== "Finish")
-          .map(({ name, arguments: values, observation }) => ({ name, arguments: values, observation }));
-        const dropped = tree.dropped_turns + unsent;
-        const unseen = dropped === 1 ? "the oldest turn" : `the ${dropped} oldest turns`;
-        if (dropped) turn.reply.after(element("p", "dropped", `The model did not see ${unseen}: the conversation is too long.`));
-        Object.assign(search, tree, { tools: search.tools, live: false, outcome: tree.answer === null ? "no answer" : "answered" });
-        const why = STOPS[tree.stop] ?? `The search spent its budget of ${tree.stop.replace("_", " ")}.`;
-        say(turn, tree.answer ?? `No answer. ${why}`, tree.answer === null ? "quiet" : "");
-      }
-      draw();
-    }
-    if (search.live) throw new Error("the connection was lost");
+    const [info, offered] = await Promise.all([getJson("info"), getJson("tools")]);
+    byId("model").textContent = info.model;
+    byId("method").replaceChildren(...info.methods.map((method) => new Option(methodName(method), method)));
+    byId("retrieves").hidden = info.top_k === null;
+    Object.assign(byId("top-k"), { value: info.top_k ?? "", max: Math.max(info.limits.top_k, info.top_k) });
+    maxText = info.limits.text;
+    catalog = catalogView(offered, info.top_k !== null);
+    showSamples(info.examples, offered.tools, ask);
+    byId("text").focus({ preventScroll: true });
   } catch (error) {
-    const stopped = running.signal.aborted;
-    const steps = search.steps.filter((step) => step.state === "done");
-    Object.assign(search, { steps, live: false, cutShort: true, outcome: stopped ? "stopped" : "failed" });
-    say(turn, stopped ? "Stopped." : `Error: ${error.message}`, stopped ? "quiet" : "bad");
-    draw();
+    catalog = element("p", "card blank", error.message, button("plain", introduce, "Retry"));
   }
-  setRunning(null);
+  if (!picked) pick(null);
 }
 
 byId("ask").onsubmit = (event) => {
   event.preventDefault();
   const text = byId("text").value.trim();
-  if (running || !text) return;
-  byId("text").value = "";
+  tell(byId("too-long"), text.length > maxText && `This has ${number(text.length)} characters, and the service takes ${number(maxText)}.`);
+  if (running || !text || text.length > maxText) return;
+  byId("text").value = sessionStorage.draft = "";
   ask(text);
 };
+byId("text").value = sessionStorage.draft ?? "";
+byId("text").oninput = () => (sessionStorage.draft = byId("text").value);
 byId("text").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) byId("ask").requestSubmit();
+  byId("ask").requestSubmit();
 };
-byId("send").onclick = (event) => {
-  if (!running) return;
-  event.preventDefault();
-  running.abort();
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort());
+byId("show-tools").onclick = () => {
+  pick(null);
+  byId("stage").scrollIntoView({ block: "nearest" });
 };
-addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
 byId("clear").onclick = () => {
-  turns = [];
-  byId("turns").replaceChildren();
-  byId("stage").replaceChildren(blank);
-  byId("welcome").hidden = false;
-  setRunning(null);
+  if (running) return;
+  [...turns].forEach(forget);
+  pick(null);
+  drawControls();
   byId("text").focus();
 };
 
-try {
-  const info = await (await request("info")).json();
-  byId("model").textContent = info.model;
-  byId("method").append(...info.methods.map((method) => option(method, methodName(method))));
-  byId("retrieves").hidden = info.top_k === null;
-  Object.assign(byId("top-k"), { value: info.top_k ?? "", max: Math.max(info.limits.top_k, info.top_k) });
-  byId("text").maxLength = info.limits.text;
-  byId("text").focus();
-  const start = (text) => {
-    byId("text").focus();
-    ask(text);
-  };
-  byId("examples").append(...info.examples.map((text) => button("plain", () => start(text), text)));
-} catch (error) {
-  blank.textContent = `Error: ${error.message}`;
-}
+for (const turn of turns) drawTurn(turn, ...replyParts(turn));
+pick(turns.at(-1));
+drawControls();
+introduce();

@@ -1,7 +1,7 @@
 // The OpenAPI document as a page.
 
+import { element } from "./dom.js";
 import { request } from "./site.js";
-import { element } from "./tree.js";
 
 const LIMITS = { minimum: "≥ %", maximum: "≤ %", maxLength: "at most % characters", maxItems: "at most % items" };
 
@@ -36,7 +36,7 @@ function operationView(path, verb, { summary, description, requestBody, response
   return element(
     "article",
     "card",
-    element("h4", "", element("span", "outcome solved", verb.toUpperCase()), " ", element("code", "", path), " ", summary),
+    element("h4", "", element("span", "outcome good", verb.toUpperCase()), " ", element("code", "", path), " ", summary),
     description ? element("p", "lead", ...prose(description)) : null,
     element("small", "", ...(body ? ["Takes ", typeOf(body), ". "] : []), "Gives ", ...replies.flatMap((each) => [" or ", each]).slice(1), "."),
   );

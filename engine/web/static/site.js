@@ -1,16 +1,6 @@
-// What every page has: the theme switch, and requests that carry the token.
+// What every served page has: the theme switch, and requests that carry the token.
 
-import { element } from "./tree.js";
-
-export const byId = (id) => document.getElementById(id);
-
-export function button(className, onclick, ...children) {
-  return Object.assign(element("button", className, ...children), { type: "button", onclick });
-}
-
-export function option(value, text = value) {
-  return Object.assign(element("option", "", text), { value });
-}
+import { byId, element } from "./dom.js";
 
 function setTheme(theme) {
   document.documentElement.style.colorScheme = theme;
@@ -26,22 +16,33 @@ const dark = matchMedia("(prefers-color-scheme: dark)");
 dark.onchange = () => setTheme(sessionStorage.theme ?? (dark.matches ? "dark" : "light"));
 dark.onchange();
 
-// Gives a reply of status 200, or throws an Error with the service's words.
+// Gives a reply of status 200, or throws an Error whose message is for the user.
 export async function request(path, body, signal) {
+  const { token } = sessionStorage;
   const headers = { "Content-Type": "application/json" };
-  if (sessionStorage.token) headers.Authorization = `Bearer ${sessionStorage.token}`;
-  const reply = await fetch(path, { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal });
+  // A header holds only bytes, whatever was typed.
+  if (token) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
+  // The service refuses half a surrogate pair, which a model may have written.
+  const text = body && JSON.stringify(body, (_, value) => (typeof value === "string" ? value.toWellFormed() : value));
+  const reply = await fetch(path, { method: body ? "POST" : "GET", headers, body: text, signal }).catch(() => {
+    throw new Error("The service cannot be reached. It may have stopped, or the network may be down.");
+  });
   if (reply.ok) return reply;
   if (reply.status === 401) {
-    sessionStorage.token = await askForToken(Boolean(sessionStorage.token));
+    if (token === sessionStorage.token) await (asking ??= askForToken(Boolean(token)));
     return request(path, body, signal);
   }
-  const problem = await reply.json().catch(() => ({}));
-  throw new Error(problem.error ?? `the service replied with status ${reply.status}`);
+  const { error } = await reply.json().catch(() => ({}));
+  throw new Error(error ? `The service refused the request: ${error}` : `The service replied with status ${reply.status}.`);
 }
 
+export const getJson = async (path) => (await request(path)).json();
+
+// Requests that are refused together share one dialog.
+let asking = null;
+
 function askForToken(again) {
-  const input = Object.assign(element("input"), { type: "password", required: true, pattern: "[ -~]+" });
+  const input = Object.assign(element("input"), { type: "password", required: true, maxLength: 4096 });
   const words = again ? "That token was not accepted. Token" : "This service needs a token";
   const form = element("form", "", element("label", "", words, input), element("button", "primary", "Continue"));
   const dialog = element("dialog", "token", form);
@@ -51,7 +52,9 @@ function askForToken(again) {
     form.method = "dialog";
     dialog.onclose = () => {
       dialog.remove();
-      resolve(input.value.trim());
+      sessionStorage.token = input.value.replace(/\p{Cc}/gu, "").trim();
+      asking = null;
+      resolve();
     };
   });
 }

@@ -14,8 +14,8 @@ function sortBy(header) {
   table.tBodies[0].prepend(...known);
 }
 
-for (const button of document.querySelectorAll(".sortable thead button")) {
-  button.addEventListener("click", () => sortBy(button.parentElement));
+for (const sorter of document.querySelectorAll(".sortable thead button")) {
+  sorter.addEventListener("click", () => sortBy(sorter.parentElement));
 }
 
 document.getElementById("metric")?.addEventListener("change", ({ target }) => {

@@ -1,74 +1,77 @@
-// A search tree as DOM. It needs tree.css and nothing else of the page.
-//
-// A step is {parent, thought, name, arguments, observation, code, chosen, user}; `parent` is the index of an earlier
-// step, or null. One line runs straight down: the chosen path, or else the latest. The branches that were left
-// fold away beside it, so a long chain never drifts to the right. All text is set as text.
+// Every step in full. One line runs straight down: the chosen path, or else the latest. The branches that were left
+// fold away beside it, so a long chain never drifts to the right.
 
-const ANSWER = 3;
-const GAVE_UP = 4;
-export const CODES = new Map([
-  [-1, "no reply"], [1, "unknown tool"], [2, "bad input"], [ANSWER, "answer"], [GAVE_UP, "gave up"], [5, "timeout"],
-  [6, "not working"], [7, "unauthorised"], [8, "not subscribed"], [9, "too many requests"], [10, "rate limit"],
-  [11, "tool error"], [12, "bad reply"],
-]);
+import { counted, duration, element, joined, number } from "./dom.js";
+import { ANSWER, CODES, CUT, GAVE_UP, IN_DOUBT, endWords, endsBelow, isBusy, stepKind } from "./endings.js";
+import { clamped, parsed, plainText, rawView, resultView, textView, valueView } from "./values.js";
 
-export function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.filter((child) => child != null));
-  return made;
-}
-
-// With `open`, the branches that were left start unfolded. Each step's element has its index as `data-step`.
-export function treeView(steps, { open = false } = {}) {
-  const root = { children: [], size: 0 };
-  const nodes = steps.map((step, index) => ({ step, index, children: [], size: 1 }));
-  const parentOf = (node) => nodes[node.step.parent] ?? root;
-  for (const node of nodes) parentOf(node).children.push(node);
-  for (const node of nodes.toReversed()) parentOf(node).size += node.size;
-  return element("div", "tree", line(root.children, open));
-}
-
-function onward(siblings) {
-  return siblings.find((node) => node.step.chosen) ?? siblings.at(-1);
-}
-
-function line(siblings, open) {
-  const list = element("ol");
-  for (let next; (next = onward(siblings)); siblings = next.children) {
-    for (const [index, node] of siblings.entries()) {
-      if (node !== next) list.append(branch(node, `Branch ${index + 1} of ${siblings.length}`, open));
+// `itemOf(node)` gives a step's element. `opened` holds the index of the first step of each unfolded branch.
+export function lineView(siblings, itemOf, opened) {
+  const list = element("ol", "line");
+  for (let next; (next = siblings.find((node) => node.chosen) ?? siblings.at(-1)); siblings = next.children) {
+    for (const [place, node] of siblings.entries()) {
+      if (node === next) continue;
+      const about = joined(node.step.name !== "Finish" && node.step.name, counted(node.size, "step"), endsBelow(node));
+      const summary = element("summary", "", element("b", "", `Branch ${place + 1} of ${siblings.length}`), ` ${about}`);
+      const details = element("details", "", summary, lineView([node], itemOf, opened));
+      details.open = opened.has(node.index);
+      details.ontoggle = () => opened[details.open ? "add" : "delete"](node.index);
+      list.append(element("li", "tree-branch", details));
     }
-    const item = stepView(next.step);
-    item.dataset.step = next.index;
-    list.append(item);
+    list.append(itemOf(next));
   }
   return list;
 }
 
-function branch(node, title, open) {
-  const path = [node];
-  while (path.at(-1).children.length) path.push(onward(path.at(-1).children));
-  const about = [
-    path.find(({ step }) => step.name)?.step.name,
-    node.size === 1 ? "1 step" : `${node.size} steps`,
-    CODES.get(path.at(-1).step.code),
-  ];
-  const summary = element("summary", "", element("b", "", title), ` ${about.filter(Boolean).join(" · ")}`);
-  const details = element("details", "", summary, line([node], open));
-  details.open = open;
-  return element("li", "tree-branch", details);
+// With `raw`, each text is exactly as it is stored.
+export function stepView({ step, index, end }, raw) {
+  const { reasoning, thought, name, arguments: given, observation, code, user } = step;
+  const part = (className, text, view) => Boolean(text) && clamped(className, raw ? rawView(text) : view(text));
+  const ends = code === ANSWER || code === GAVE_UP;
+  const title = ends && name === "Finish" && !raw ? (code === ANSWER ? "Answer" : "Give up") : name;
+  const status = step.in_doubt ? "possibly done" : step.state === "calling" ? "running…" : CODES.get(code);
+  const parts = [
+    Boolean(reasoning) && element("details", "tree-reasoning", element("summary", "", "Reasoning"), part("", reasoning, textView)),
+    part("tree-thought", thought, textView),
+    Boolean(title || status) && element("p", "tree-head", title && element("b", "", title), status && element("span", "tree-status", status)),
+    (raw || (code !== GAVE_UP && given?.trim() !== "{}")) && part("tree-arguments", given, code === ANSWER ? answerView : argumentsView),
+    (raw || !ends) && part("tree-result", observation, resultView),
+  ].filter(Boolean);
+  const silence = step.state === "thinking" ? "Waiting for the model…" : thought == null ? "No reply" : "An empty reply";
+  const item = element(
+    "li",
+    `tree-step ${isBusy(step) ? "busy" : stepKind(step)}`,
+    ...(parts.length ? parts : [element("p", "tree-thought", silence)]),
+    step.in_doubt && element("p", "tree-end", IN_DOUBT),
+    step.cut && element("p", "tree-end", CUT),
+    end && end !== "answer" ? element("p", "tree-end", endWords(end)[1]) : null,
+    costView(step),
+    user ? element("div", "tree-user", element("small", "", "The user"), part("", user, textView)) : null,
+  );
+  item.dataset.step = index;
+  return item;
 }
 
-function stepView({ thought, name, arguments: values, observation, code, chosen, user }) {
-  const kind = code === ANSWER ? "answer" : code === GAVE_UP ? "given-up" : code ? "error" : name ? "call" : "note";
-  const item = element("li", `tree-step tree-${kind}${chosen ? " tree-chosen" : ""}`);
-  const status = code ? element("span", "tree-status", CODES.get(code) ?? `code ${code}`) : null;
-  if (thought) item.append(element("p", "tree-thought", thought));
-  if (name || status) item.append(element("p", "tree-head", name ? element("b", "", name) : null, status));
-  if (values && values.trim() !== "{}") item.append(element("pre", "tree-arguments", values));
-  if (observation && code !== ANSWER && code !== GAVE_UP) item.append(element("pre", "tree-result", observation));
-  if (user) item.append(element("p", "tree-user", element("b", "", "User: "), user));
-  if (!item.firstChild) item.append(element("p", "tree-thought", "(an empty reply)"));
-  return item;
+function argumentsView(text) {
+  const values = parsed(text);
+  return values === undefined ? rawView(text) : valueView(values);
+}
+
+function answerView(text) {
+  const answer = parsed(text)?.final_answer;
+  return answer === undefined ? argumentsView(text) : textView(plainText(answer).trim() ? plainText(answer) : "(empty)");
+}
+
+function costView(step) {
+  const { model_seconds: model, tool_seconds: tool, prompt_tokens: prompt, cached_tokens: cached } = step;
+  const facts = joined(
+    step.score != null && `score ${step.score.toFixed(2)}`,
+    step.simulated && "simulated reply",
+    step.irreversible && !step.in_doubt && "cannot be undone",
+    model != null && `model ${duration(model)}`,
+    tool != null && step.name !== "Finish" && `tool ${duration(tool)}`,
+    prompt != null && `${number(prompt)} tokens in${cached ? ` (${number(cached)} cached)` : ""}`,
+    prompt != null && `${number(step.completion_tokens)} out`,
+  );
+  return Boolean(facts) && element("small", "tree-cost", facts);
 }
