@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import model_validator
 
 from engine.core.errors import InputError
-from engine.core.options import Key, Options, described
+from engine.core.options import Key, Options, Texts, described
 
 TOKEN_VARIABLE = "TOOLGROVE_TOKEN"
 MIN_TOKEN = 16
@@ -41,7 +41,7 @@ class ServeOptions(Address):
     model_name: str | None = described(
         "the model's name in /v1/models (default: its own)", min_length=1, max_length=256
     )
-    sample_questions: list[str] = described("questions that the chat page offers to ask", [])
+    sample_questions: Texts = described("questions that the chat page offers to ask", [])
     max_queue: int = described("requests that may wait on each agent replica", 256, ge=0, le=65_536)
     max_replicas: int | None = described(
         "model replicas under load (default: one for each GPU, or --num_replicas)", ge=1, le=4096
