@@ -4,8 +4,9 @@ import asyncio
 import io
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -19,6 +20,7 @@ from engine.cluster.session import PATIENT_PROXY, model_replicas, on_loopback, r
 from engine.core.concurrency import TryAgain, retrying
 from engine.core.errors import InputError, Outage, ToolgroveError, one_line
 from engine.core.model import Completion, Request, close
+from engine.core.streams import Delta, Listener, merged
 from engine.core.terminal import tell_slowdown
 from engine.execution import collect_seldom
 from engine.models.loading import build_model
@@ -202,6 +204,28 @@ class ModelReplica(Replica):
         except Exception as error:
             return sendable(error)
 
+    async def stream(self, request: Request) -> AsyncIterator[list[Delta] | Completion | ToolgroveError]:
+        """The reply's pieces, as many at a time as have piled up, and then what `complete` gives."""
+        deltas: list[Delta] = []
+        news = asyncio.Event()
+
+        def hear(delta: Delta) -> None:
+            deltas.append(delta)
+            news.set()
+
+        work = asyncio.create_task(self.complete(replace(request, listener=hear)))
+        work.add_done_callback(lambda _: news.set())
+        try:
+            while deltas or not work.done():
+                await news.wait()
+                news.clear()
+                if piled := merged(deltas):
+                    deltas.clear()
+                    yield piled
+            yield work.result()
+        finally:
+            work.cancel()
+
 
 def model_deployment(*, replicas: int, gpus: float, in_flight: int) -> Any:
     """Bind it with the plan and the number of replicas."""
@@ -240,8 +264,28 @@ class ServedModel:
         self._handle, self.capacity = handle, capacity
 
     async def complete(self, request: Request) -> Completion:
+        if listener := request.listener:
+            return await ask_replica(lambda: asyncio.create_task(self._relay(request, listener)), "the model")
         handle = self._handle.options(method_name="complete", session_id=request.session)
         return await ask_replica(lambda: handle.remote(request), "the model")
+
+    async def _relay(self, request: Request, listener: Listener) -> Completion | ToolgroveError:
+        """Once a piece has been passed on, no other replica can be asked: its reply might begin otherwise."""
+        handle = self._handle.options(method_name="stream", session_id=request.session, stream=True)
+        replies, last = handle.remote(replace(request, listener=None)), None
+        try:
+            async for last in replies:
+                for delta in last if isinstance(last, list) else ():
+                    listener(delta)
+        except asyncio.CancelledError:
+            replies.cancel()
+            raise
+        except ray.exceptions.RayActorError:
+            if last is None:
+                raise
+        if isinstance(last, Completion | ToolgroveError):
+            return last
+        return Outage("the model's replica died in the middle of the reply")
 
 
 @contextmanager

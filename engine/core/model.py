@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from engine.core.literals import read_literal
+from engine.core.literals import Json, read_literal
+from engine.core.streams import Listener
 from engine.core.tools import ToolSpec
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -89,6 +90,11 @@ class Request:
 
     In training, the reply must come from the `weights` that are named. A request that is `on_policy` is sampled at its
     temperature and in no other way, and its log-probabilities are those of that draw, under any grammar.
+
+    The rest is for a service's clients. A `prompt` is continued as it is, in place of `messages`. An answer is JSON
+    that fits `json_schema`, and its text need not go on past a `stop`. Each token is scored, with so many
+    `alternatives`. Without `shorten`, a prompt that is too long is an error. A `streamable` reply keeps to the pieces
+    that could be sent while it was written, and a model that can stream gives those to the `listener`.
     """
 
     messages: tuple[Message, ...]
@@ -108,6 +114,14 @@ class Request:
     turn_starts: tuple[int, ...] = field(default=(), repr=False)
     weights: Weights | None = field(default=None, repr=False)
     on_policy: bool = field(default=False, repr=False)
+    top_p: float | None = field(default=None, repr=False)
+    prompt: str | None = field(default=None, repr=False)
+    json_schema: Json | None = field(default=None, repr=False)
+    stop: tuple[str, ...] = field(default=(), repr=False)
+    alternatives: int | None = field(default=None, repr=False)
+    shorten: bool = field(default=True, repr=False)
+    streamable: bool = field(default=False, repr=False)
+    listener: Listener | None = field(default=None, repr=False, compare=False)
 
     def turns(self) -> list[Message]:
         """The messages, with the examples placed after the system text."""

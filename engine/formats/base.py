@@ -18,7 +18,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _OTHER_KEYS = {"name", "id", "type"}
 _FENCE = re.compile(r"```\w*")
 _OPENS_CALLS = re.compile(r"""\[\s*+(?:[{\]]|\Z)|\{\s*+(?:["']|\Z)""")
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
+FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 
 class Format(ABC):
@@ -202,7 +202,7 @@ def read_reply(format: Format, text: str, tools: Sequence[ToolSpec] | None = ())
     if rest is None:
         completion = Completion(Message("assistant", ""), problem="the reasoning is not closed")
     elif tools is None:
-        completion = Completion(Message("assistant", rest.strip().removeprefix(_FINAL_CHANNEL)))
+        completion = Completion(Message("assistant", rest.strip().removeprefix(FINAL_CHANNEL)))
     else:
         completion = format.parse(rest, tools)
     if reasoning is None:

@@ -128,7 +128,7 @@ class Channels:
     """gpt-oss writes messages with headers. One addressed to a function is a call, and it ends the turn."""
 
     stop = ("<|call|>", "<|return|>")
-    _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.\-]+)")
+    RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.\-]+)")
 
     def read(self, text: str, tools: Sequence[ToolSpec]) -> Message:
         prose, calls = [], []
@@ -136,7 +136,7 @@ class Channels:
             header, opened, body = part.partition("<|message|>")
             if part.strip() and not opened:
                 raise ValueError("a message has no <|message|> after its header")
-            if recipient := self._RECIPIENT.search(header):
+            if recipient := self.RECIPIENT.search(header):
                 calls.append(Call(recipient[1], dump(JsonObject().read(Cursor(body), {}))))
             elif "<|channel|>analysis" not in header:
                 prose.append(body.strip())

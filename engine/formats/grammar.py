@@ -30,6 +30,17 @@ def choice_grammar(choices: Sequence[str]) -> str:
     return f'start: " "? ({" | ".join(map(quote, choices))})'
 
 
+def json_grammar(schema: dict[str, Any]) -> str:
+    """Of a reply that is one JSON value. Unlike that of a call, it fails on a keyword that it cannot enforce."""
+    return "start: %json " + json.dumps(schema | {"x-guidance": _COMPACT})
+
+
+def is_plain(schema: dict[str, Any]) -> bool:
+    """Whether an object has only the properties that it lists, and each is valid or not whatever the others are."""
+    listed = schema.keys() - {"additionalProperties"} <= _PLAIN_OBJECT and not schema.get("additionalProperties")
+    return listed and not re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema))
+
+
 def either(options: Sequence[str]) -> str:
     return f"({' | '.join(options)})"
 
@@ -111,8 +122,7 @@ class GrammarRules:
 
     def json_arguments(self, tool: ToolSpec, *, indented: bool = False) -> str:
         schema = _finish_schema() if tool.name == FINISH else tool.parameters
-        plain = schema.keys() - {"additionalProperties"} <= _PLAIN_OBJECT and not schema.get("additionalProperties")
-        if not plain or re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema)):
+        if not is_plain(schema):
             closed = {"additionalProperties": False} if "properties" in schema else {}
             return self.json(closed | schema, schema, indented=indented)
         space = r"/[ \n]{1,12}/?" if indented else ""

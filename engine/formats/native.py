@@ -219,7 +219,7 @@ class Native(Format):
                 raise InputError(str(error)) from None
         if request.reasoning is False and left_open(prompt):
             prompt += self._markers.close
-        return prompt + habits.answer_cue if request.choices else prompt
+        return prompt + habits.answer_cue if request.choices or request.json_schema is not None else prompt
 
     def supervise(self, reply: Message, previous: Message | None = None) -> str:
         begun, text = written(self._template, self.habits, reply)

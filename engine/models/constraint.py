@@ -23,6 +23,9 @@ class Grammars:
         singles = {self._tokenizer.decode_bytes([token]): token for token in range(len(tokenizer))}
         self._closers = [singles[closer] for closer in _CLOSERS if closer in singles]
 
+    def spell(self, token: int) -> bytes:
+        return self._tokenizer.decode_bytes([token])
+
     def start(self, grammar: str) -> "Constraint":
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
         if matcher.is_error():

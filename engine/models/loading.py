@@ -94,7 +94,7 @@ class FittedModel(Hosted):
             return await self._model.complete(request)
         except ContextOverflow as error:
             overflow = error
-        for shorter, turns in self._shortened(request):
+        for shorter, turns in self._shortened(request) if request.shorten else ():
             try:
                 return replace(await self._model.complete(shorter), trimmed=True, dropped_turns=turns)
             except ContextOverflow as error:

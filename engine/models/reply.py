@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from engine.core.errors import ContextOverflow
 from engine.core.model import Tokens, Usage
+from engine.core.streams import StopFilter, until_stop
 from engine.models.constraint import Constraint
 from engine.models.text import Reasoning, Text, TextRequest
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
 _MAX_CHARACTERS_PER_TOKEN = 64
+_MAX_UNTOLD = 64
 
 
 def _prompt_tokens(request: TextRequest, tokenizer: "Tokenizer", context: int) -> list[int]:
@@ -27,6 +29,31 @@ def _prompt_tokens(request: TextRequest, tokenizer: "Tokenizer", context: int) -
             f"{context}; offer fewer tools or raise --max_sequence_length"
         )
     return prompt
+
+
+class _Teller:
+    """Gives a listener the text of a growing list of tokens, in whole characters and up to any stop.
+
+    A token's text may depend on the one before it, so each new run of tokens is decoded with the last.
+    """
+
+    def __init__(
+        self, listener: Callable[[str], None], decode: Callable[[list[int]], str], stops: Sequence[str], start: int
+    ) -> None:
+        self._listener, self._decode, self._stops = listener, decode, StopFilter(stops)
+        self._last = self._told = start
+        self._broken = False
+
+    def tell(self, tokens: list[int]) -> None:
+        if self._broken:
+            return
+        text = self._decode(tokens[self._last :])
+        if text.endswith("\ufffd"):
+            # Bytes that never make a character would be decoded again at every step.
+            self._broken = len(tokens) - self._told > _MAX_UNTOLD
+        elif new := text[len(self._decode(tokens[self._last : self._told])) :]:
+            self._last, self._told = self._told, len(tokens)
+            self._listener(self._stops.passed(new))
 
 
 class Reply:
@@ -51,7 +78,8 @@ class Reply:
             room = context - len(prompt) - max_tokens - len(closing)
             fitted = replace(reasoning, tokens=min(reasoning.tokens, room)) if room >= 0 else None
             request = replace(request, reasoning=fitted)
-        options |= {"max_tokens": max_tokens, "decode": tokenizer.decode, "lead": lead, "closing": closing}
+        decode = tokenizer.decode_within if request.verbatim else tokenizer.decode
+        options |= {"max_tokens": max_tokens, "decode": decode, "lead": lead, "closing": closing}
         return cls(request, prompt, **options)
 
     def __init__(
@@ -88,6 +116,7 @@ class Reply:
         self._held = (request.grammar, len(lead)) if request.on_policy and constraint else (None, 0)
         #: Each chosen token with its log-probability, by its place, if the request asks for them.
         self._chosen: dict[int, tuple[int, float | None]] | None = {} if request.logprobs else None
+        self._teller = request.listener and _Teller(request.listener, decode, self._stop, self._start)
         if constraint and jump:
             self.tokens += constraint.forced(max_tokens - len(lead) - 1)
 
@@ -118,6 +147,8 @@ class Reply:
             self._follow(self._reasoning)
         if not self.done and len(self.tokens) >= self._end:
             self.done = self._cut = True
+        if self._teller:
+            self._teller.tell(self.tokens)
 
     def _follow(self, reasoning: Reasoning) -> None:
         """Keep reasoning to its budget. The reply's own tokens count from where it ends."""
@@ -141,9 +172,7 @@ class Reply:
     def result(self) -> Text:
         output = self.tokens[self._start :]
         closing = self.constraint.close() if self._cut and self.constraint else []
-        text = self._decode(output + closing)
-        for stop in self._stop:
-            text = text.partition(stop)[0]
+        text = until_stop(self._decode(output + closing), self._stop)
         usage = Usage(self._start, len(output), min(self.cached, self._start))
         if self._chosen is None:
             return Text(text, usage, self._cut)

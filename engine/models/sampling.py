@@ -34,12 +34,12 @@ def sampling_for(request: TextRequest, config: Any) -> Sampling:
         return Sampling(repetition_penalty=penalty, temperature=0.0)
     # A `top_k` of 1 is another way to say greedy, which a retry must not be.
     if not config.do_sample or (config.top_k == 1 and request.retry):
-        return Sampling(repetition_penalty=penalty, temperature=temperature)
+        return Sampling(repetition_penalty=penalty, temperature=temperature, top_p=request.top_p or 1.0)
     return Sampling(
         repetition_penalty=penalty,
         top_k=_TOP_K if config.top_k is None else max(config.top_k, 0),
         temperature=temperature,
-        top_p=config.top_p or 1.0,
+        top_p=request.top_p or config.top_p or 1.0,
         min_p=config.min_p or 0.0,
     )
 

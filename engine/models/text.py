@@ -1,15 +1,19 @@
 """A `Model` made of a prompt format and a backend that continues text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from engine.core.calls import flaw
 from engine.core.literals import encodable
-from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, Weights, close
+from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, Weights, assistant, close
+from engine.core.scores import ScoredTokens, scores_of, without_end
+from engine.core.streams import Delta
 from engine.formats.base import Format, Markers, left_open, read_reply, split_reasoning
-from engine.formats.grammar import choice_grammar
+from engine.formats.following import Follower
+from engine.formats.grammar import choice_grammar, json_grammar
+from engine.formats.sent import Sent
 
 _ZERO_WIDTH_SPACE = "\u200b"
 
@@ -25,7 +29,11 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextRequest:
-    """The reply begins with `lead`, and the `grammar` holds after it. Fields of the same name are as in `Request`."""
+    """The reply begins with `lead`, and the `grammar` holds after it. Fields of the same name are as in `Request`.
+
+    A `verbatim` reply goes on from the prompt's last character. The `listener` may be given the start of the reply's
+    text, piece by piece, on the caller's event loop.
+    """
 
     prompt: str
     max_tokens: int
@@ -40,6 +48,26 @@ class TextRequest:
     logprobs: bool = False
     weights: Weights | None = None
     on_policy: bool = False
+    top_p: float | None = None
+    alternatives: int | None = None
+    verbatim: bool = False
+    listener: Callable[[str], None] | None = None
+
+
+def _text_request(request: Request, **fields: Any) -> TextRequest:
+    return TextRequest(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        retry=request.retry,
+        seed=request.seed,
+        session=request.session,
+        logprobs=request.logprobs or request.on_policy or request.alternatives is not None,
+        alternatives=request.alternatives,
+        weights=request.weights,
+        on_policy=request.on_policy,
+        **fields,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,41 +143,79 @@ class TextModel(Hosted):
         self._prompter = Prompter(format, special_tokens)
 
     async def complete(self, request: Request) -> Completion:
+        if request.prompt is not None:
+            return await self._continue(request, request.prompt)
+        if request.json_schema is None or not request.tools:
+            return await self._reply(request)
+        # The schema is that of an answer, so the model first has its chance to call.
+        free = await self._reply(replace(request, json_schema=None, streamable=False))
+        if request.calls != "optional" or {c.name for c in free.message.calls} & {t.name for t in request.tools}:
+            return replace(free, message=replace(free.message, content=None))
+        held = await self._reply(request)
+        return replace(held, usage=replace(free.usage, completion=free.usage.completion + held.usage.completion))
+
+    async def _reply(self, request: Request) -> Completion:
         grammar = self._whole_grammar(request)
         request = replace(request, reasoning=False) if grammar else request
         prompt = self._prompter.prompt(request)
-        opened = left_open(prompt)
-        asked = TextRequest(
-            prompt=prompt,
-            max_tokens=request.max_tokens,
-            temperature=request.temperature,
-            retry=request.retry,
-            stop=self._format.stop,
-            grammar=grammar,
-            reasoning=None if grammar else self._reasoning(request, begun=bool(opened)),
-            seed=request.seed,
-            session=request.session,
-            logprobs=request.logprobs or request.on_policy,
-            weights=request.weights,
-            on_policy=request.on_policy,
-        )
-        generated = await self._backend.generate(asked)
-        text = generated.text if grammar else opened + generated.text
-        completion = self._read(request, text, generated)
-        rest = split_reasoning(text)[1]
-        if grammar or rest is None or not (self._constrain and request.tools and self._is_flawed(completion, request)):
-            return completion
+        opened = "" if grammar else left_open(prompt)
+        # A stop that is the client's ends only the reply's text, so it must not reach reasoning or calls.
+        stop = self._format.stop + (() if request.tools or self._markers else request.stop)
+        reasoning = None if grammar else self._reasoning(request, begun=bool(opened))
+        asked = _text_request(request, prompt=prompt, stop=stop, grammar=grammar, reasoning=reasoning)
+        request = request if request.json_schema is None else replace(request, tools=())
+        generated, sent = await self._generate(request, asked, opened)
+        completion = self._read(request, opened + generated.text, generated)
+        if not grammar and self._constrain and request.tools and self._is_flawed(completion, request):
+            repaired = await self._repair(request, asked, opened, generated)
+            if repaired and sent and (begun := sent.unfinished(repaired)):
+                repaired = await self._repair(replace(request, tools=(begun,)), asked, opened, generated)
+            completion = repaired or completion
+        return sent.kept(completion) if sent else completion
 
+    async def _continue(self, request: Request, prompt: str) -> Completion:
+        listener = request.listener
+        hear = listener and (lambda text: listener(Delta("text", text)))
+        asked = _text_request(request, prompt=prompt, stop=request.stop, verbatim=True, listener=hear)
+        made = await self._backend.generate(asked)
+        return Completion(assistant(made.text), made.usage, cut=made.cut, runner=made.runner, tokens=made.tokens)
+
+    async def _generate(self, request: Request, asked: TextRequest, opened: str) -> tuple[Text, Sent | None]:
+        """A streamable reply is followed even if nobody listens, so that it is the same either way."""
+        if not request.streamable:
+            return await self._backend.generate(asked), None
+        follower, heard = Follower(self._format, request.tools), 0
+        follower.feed(opened)
+
+        def hear(text: str) -> None:
+            nonlocal heard
+            heard += len(text)
+            for delta in follower.feed(text):
+                if request.listener:
+                    request.listener(delta)
+
+        generated = await self._backend.generate(replace(asked, listener=request.listener and hear))
+        hear(generated.text[heard:])
+        return generated, follower.sent
+
+    async def _repair(self, request: Request, asked: TextRequest, opened: str, draft: Text) -> Completion | None:
+        """None if the reasoning never ends, or the format has no grammar."""
+        text = opened + draft.text
+        if (rest := split_reasoning(text)[1]) is None:
+            return None
         lead = self._format.lead(rest)
         if not (grammar := self._format.grammar(request, lead)):
-            return completion
+            return None
         reasoned = text[: len(text) - len(rest)]
-        again = replace(asked, prompt=prompt + reasoned[len(opened) :], grammar=grammar, lead=lead, reasoning=None)
-        repair = await self._backend.generate(again)
-        spent = repair.usage.prompt + repair.usage.completion - generated.usage.prompt
-        repair = replace(repair, usage=replace(generated.usage, completion=spent))
+        prompt = asked.prompt + reasoned[len(opened) :]
+        repair = await self._backend.generate(replace(asked, prompt=prompt, grammar=grammar, lead=lead, reasoning=None))
+        spent = repair.usage.prompt + repair.usage.completion - draft.usage.prompt
+        repair = replace(repair, usage=replace(draft.usage, completion=spent))
         if request.on_policy and repair.tokens:
-            repair = replace(repair, tokens=replace(repair.tokens, draft=generated.tokens))
+            repair = replace(repair, tokens=replace(repair.tokens, draft=draft.tokens))
+        if isinstance(repair.tokens, ScoredTokens):
+            scores = without_end(scores_of(draft.tokens), rest[len(lead) :]) + repair.tokens.scores
+            repair = replace(repair, tokens=replace(repair.tokens, scores=scores))
         return replace(self._read(request, reasoned + repair.text, repair), repaired=True)
 
     def _is_flawed(self, completion: Completion, request: Request) -> bool:
@@ -162,6 +228,8 @@ class TextModel(Hosted):
 
     def _whole_grammar(self, request: Request) -> str | None:
         """The grammar of a reply that has room for nothing else."""
+        if request.json_schema is not None:
+            return json_grammar(request.json_schema)
         if self._constrain and request.tools and request.calls == "only":
             return self._format.grammar(request)
         return choice_grammar(request.choices) if self._constrain and request.choices else None

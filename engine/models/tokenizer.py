@@ -93,3 +93,11 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return self.hf.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def decode_within(self, tokens: list[int]) -> str:
+        """As they read after other text. At the start of a text, some tokenizers drop a space."""
+        return self.decode([*self._word, *tokens]).removeprefix(self.decode(self._word))
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self.hf.encode("a", add_special_tokens=False)

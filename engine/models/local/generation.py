@@ -1,22 +1,40 @@
 """One request in the local runtime: its tokens are chosen from logits, and guesses at them are checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
+from engine.core.scores import Score, ScoredTokens, without_end
 from engine.models.local.layout import upload
 from engine.models.local.sampling import NO_TOKEN, Row, Sampler, choose_all
 from engine.models.reply import Reply
 from engine.models.text import Text, TextRequest
 
+#: What OpenAI gives for a token that cannot occur, since JSON has no infinity.
+_LEAST_LOGPROB = -9999.0
+
 
 class Generation(Reply):
-    def __init__(self, request: TextRequest, prompt: list[int], *, sampler: Sampler, **options: Any) -> None:
-        super().__init__(request, prompt, **options)
+    """With `spell`, which gives a token's bytes, each token is scored. Those of a grammar are then all chosen."""
+
+    def __init__(
+        self,
+        request: TextRequest,
+        prompt: list[int],
+        *,
+        sampler: Sampler,
+        spell: Callable[[int], bytes] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(request, prompt, jump=not spell, **options)
+        self.spell = spell
+        self._alternatives = request.alternatives or 0
+        self._scores: list[Score] = []
         self.future: Future[Text] = Future()
         self.weights = request.weights
         #: The last token is always computed, since its logits are needed.
@@ -33,6 +51,19 @@ class Generation(Reply):
         allowed = self.constraint.allowed() if self.constraint else None
         token = self._sampler.choose(logits.numpy(), self.tokens, allowed)
         self.take(token, self._sampler.logprob(logits, token, allowed) if self.wants_logprobs else 0.0)
+        if (spell := self.spell) and token not in self._end_tokens:
+            logprobs = logits.log_softmax(0).clamp(min=_LEAST_LOGPROB)
+            best = logprobs.topk(self._alternatives).indices.tolist()
+            others = tuple(Score(spell(other), float(logprobs[other])) for other in best)
+            self._scores.append(Score(spell(token), float(logprobs[token]), others))
+
+    def result(self) -> Text:
+        text = super().result()
+        if not (self.spell and text.tokens):
+            return text
+        scores = without_end(tuple(self._scores), self._tail(len(self.tokens))[len(text.text) :])
+        tokens = ScoredTokens(text.tokens.prompt, text.tokens.reply, text.tokens.logprobs, scores=scores)
+        return replace(text, tokens=tokens)
 
     def rows(self, draft: list[int]) -> list[Row]:
         """How to choose after `tokens`, and after each token of `draft` if it proves right."""
@@ -85,20 +116,24 @@ def advance_together(
         places = [start + row for start, draft in zip(starts, drafts, strict=True) for row in range(len(draft) + 1)]
         logits = logits[upload(np.array(places), logits.device)]
     chosen = choose_all(rows, logits, logprobs=any(generation.wants_logprobs for generation in generations))
-    return _verify_all(generations, drafts, chosen, ())
+    return _verify_all(generations, drafts, logits, (), chosen)
 
 
 def _verify_all(
     generations: Sequence[Generation],
     drafts: Sequence[list[int]],
-    rows: torch.Tensor | list[tuple[int, float]],
+    logits: torch.Tensor,
     starts: Sequence[int],
+    chosen: list[tuple[int, float]] | None = None,
 ) -> list[int | Exception]:
+    """A generation whose tokens are scored needs its logits, whatever was `chosen` from them."""
     results: list[int | Exception] = []
     starts = starts or list(accumulate((len(draft) + 1 for draft in drafts[:-1]), initial=0))
     for generation, draft, start in zip(generations, drafts, starts, strict=True):
+        own = slice(start, start + len(draft) + 1)
         try:
-            results.append(generation.verify(rows[start : start + len(draft) + 1], draft))
+            rows = logits[own].cpu() if chosen is None or generation.spell else chosen[own]
+            results.append(generation.verify(rows, draft))
         except Exception as error:
             results.append(error)
     return results

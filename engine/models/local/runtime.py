@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ def kernel_bits() -> int | None:
         return 32 * load_kernel().lanes()
     except NotImplementedError:
         return None
+
+
+def _hand_over(loop: asyncio.AbstractEventLoop, listener: Callable[[str], None], text: str) -> None:
+    loop.call_soon_threadsafe(listener, text)
 
 
 class LocalRuntime:
@@ -123,6 +128,8 @@ class LocalRuntime:
         """Cancelling the call frees the request's place in the batch and in the cache."""
         if not self._thread.is_alive():
             raise Outage("the model has been closed")
+        if listener := request.listener:
+            request = replace(request, listener=partial(_hand_over, asyncio.get_running_loop(), listener))
         generation = self._prepare(request)
         self._inbox.put(generation)
         return replace(await asyncio.wrap_future(generation.future), runner=self._describe())
@@ -147,13 +154,15 @@ class LocalRuntime:
             raise Outage(f"one step of the model has taken over {_SICK_SECONDS} s")
 
     def _prepare(self, request: TextRequest) -> Generation:
-        if request.grammar and self._grammars is None:
+        scored = request.alternatives is not None
+        if (request.grammar or scored) and self._grammars is None:
             self._grammars = Grammars(self._tokenizer.hf, self._vocabulary, self._end_tokens)
         return Generation.within(
             self._context,
             request,
             self._tokenizer,
             sampler=Sampler(request, self._decoding),
+            spell=self._grammars.spell if scored and self._grammars else None,
             constraint=self._grammars.start(request.grammar) if request.grammar and self._grammars else None,
             end_tokens=self._end_tokens,
         )

@@ -111,6 +111,7 @@ class RemoteChat:
             "max_tokens": max_tokens,
             "seed": request.seed,
             "temperature": RETRY_TEMPERATURE if request.temperature is None and request.retry else request.temperature,
+            "top_p": request.top_p,
         }
         if request.reasoning is not None:
             body["chat_template_kwargs"] = {"enable_thinking": request.reasoning, "thinking": request.reasoning}

@@ -171,6 +171,7 @@ class RemoteCompletions:
             "prompt": request.prompt,
             "max_tokens": request.max_tokens + (request.reasoning.tokens if request.reasoning else 0),
             "temperature": temperature,
+            "top_p": request.top_p,
             "seed": request.seed,
             "stop": request.stop or None,
         }
