@@ -1,100 +1,97 @@
-"""Turn a request to `/v1/chat/completions` into one request to the model, or into a question for the agent.
+"""Turn a request to `/v1/chat/completions` into requests to the model, or into a question for the agent."""
 
-Fields that are not listed, such as `top_p`, are ignored.
-"""
-
-import random
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Literal, Self
 
-from jsonschema import Draft202012Validator, FormatChecker
-from jsonschema.exceptions import SchemaError
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from engine.core.calls import final_answer, partial_answer
-from engine.core.chat import MAX_MESSAGES, ChatMessage, Lenient, read_messages
+from engine.core.calls import final_answer, flaw, partial_answer
+from engine.core.chat import MAX_MESSAGES, ChatMessage, read_messages
 from engine.core.errors import InputError, Outage, validated
-from engine.core.literals import Json
+from engine.core.literals import Json, dump
 from engine.core.model import Completion, Message, Request, user_places
+from engine.core.streams import Listener
 from engine.core.tools import FINISH, ToolSpec, derive_seed
 from engine.formats.pack import Pack, fill
+from engine.formats.turns import with_system
 from engine.inference.plan import Plan
-from engine.models.plan import CHAT, MAX_CHAT_TOOLS
-from engine.web.agent import Choices, Question, Seed
+from engine.models.plan import CHAT, HUGGING_FACE, MAX_CHAT_TOOLS
+from engine.web.agent import Choices, Question
+from engine.web.choices import Ending, Outlet
+from engine.web.parameters import Alternatives, Closed, Function, Labelled, Sampled, Shape, Tokens, check_scores
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-Tokens = Annotated[int, Field(ge=1, le=1 << 20)]
 NO_ANSWER = "I could not find an answer."
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Function(Lenient):
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+class Turn(ChatMessage):
+    """A client sends a reply back with all the fields that it came with, so only these others are refused."""
+
+    audio: None = None
+    refusal: None = None
+    function_call: None = Field(None, description="Use `tool_calls`")
 
 
-class ChatTool(Lenient):
+class ChatTool(Closed):
     type: Literal["function"]
     function: Function
 
 
-class StreamOptions(Lenient):
-    include_usage: bool | None = None
+class ResponseFormat(Closed):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Shape | None = None
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("a schema goes with the type json_schema, and with no other")
+        return self
 
 
-class TextFormat(Lenient):
-    type: Literal["text"]
-
-
-class Switches(Lenient):
+class Switches(Closed):
     enable_thinking: bool | None = None
+    thinking: bool | None = None
 
 
-class Chat(Lenient):
-    model: str
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[ChatTool] | None = Field(
-        None, max_length=MAX_CHAT_TOOLS, description="Not for the agent, which has its own"
-    )
-    tool_choice: Literal["auto", "none", "required"] | ChatTool | None = None
-    parallel_tool_calls: bool | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    seed: Seed | None = None
-    max_tokens: Tokens | None = None
+class Chat(Sampled, Labelled):
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[ChatTool] = Field([], max_length=MAX_CHAT_TOOLS, description="Not for the agent, which has its own")
+    tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
+    parallel_tool_calls: bool = True
     max_completion_tokens: Tokens | None = Field(None, description="Lowered to the service's --max_new_tokens")
-    stop: Annotated[list[str], Field(max_length=4)] | str | None = None
-    reasoning_effort: str | None = Field(None, description="`none` switches reasoning off, and any other value on")
-    chat_template_kwargs: Switches | None = None
+    response_format: ResponseFormat = ResponseFormat()
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    reasoning_effort: Effort | None = Field(None, description="`none` switches reasoning off, and any other value on")
+    chat_template_kwargs: Switches = Switches()
     search: Choices | None = Field(None, description="For the agent: its method, top_k and depth")
-
-    # Ignoring these would give another kind of reply than the client expects.
-    n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    response_format: TextFormat | None = None
-    functions: None = Field(None, description="Use `tools`")
+    modalities: tuple[Literal["text"], ...] = ()
+    verbosity: Literal["medium"] = "medium"
 
     @property
     def reasoning(self) -> bool | None:
         if self.reasoning_effort:
             return self.reasoning_effort != "none"
-        return self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
+        switches = self.chat_template_kwargs
+        return switches.thinking if switches.enable_thinking is None else switches.enable_thinking
 
 
 class Exchange:
-    """One completion by the bare model.
+    """A completion by the bare model, with a request for each choice.
 
-    The model gets the client's messages and tools, and nothing else. Only one that was taught to end with `Finish`
-    gets that tool and its pack's wording too, unless the client brings a `Finish`. That call comes back as text.
+    The model gets the client's messages, tools and format, and nothing else. Only one that was taught to end with
+    `Finish` gets that tool and its pack's wording too, unless the client brings a `Finish`. Its answer is then text.
     """
 
-    def __init__(self, chat: Chat, plan: Plan) -> None:
+    def __init__(self, chat: Chat, plan: Plan, *, shorten: bool = True) -> None:
+        _check(chat, plan)
         self._chat = chat
         self._must_call = chat.tool_choice == "required" or isinstance(chat.tool_choice, ChatTool)
-        offered = _offered(chat)
-        self._ends_by_call = all(tool.function.name != FINISH for tool in chat.tools or ())
-        self._worded = bool(offered) and self._ends_by_call and plan.model.backbone != CHAT and not plan.pack.own
+        self._offered = offered = _offered(chat)
+        schema, told = _answer_format(chat.response_format)
+        self._ends_by_call = all(tool.function.name != FINISH for tool in chat.tools)
+        taught = plan.model.backbone != CHAT and not plan.pack.own
+        self._worded = bool(offered) and self._ends_by_call and taught and schema is None
         messages = _read(chat)
         opening = next((index for index, message in enumerate(messages) if message.role == "user"), None)
         if opening is None or any(message.role != "system" for message in messages[:opening]):
@@ -103,49 +100,76 @@ class Exchange:
         asked = chat.max_completion_tokens or chat.max_tokens
         # A client's limit covers the reasoning too.
         spare = rules.reasoning_tokens if asked is None else min(asked - rules.max_tokens, rules.reasoning_tokens or 0)
-        shown = _worded(messages, opening, plan.pack) if self._worded else tuple(messages)
-        self.request = Request(
-            messages=shown,
+        shown = with_system(messages, told) if told else messages
+        shown = _worded(messages, opening, plan.pack) if self._worded else shown
+        request = Request(
+            messages=tuple(shown),
             turn_starts=user_places(shown),
             tools=(*offered, plan.pack.finish_tool()) if self._worded and not self._must_call else offered,
             examples=plan.pack.exchanges() if self._worded else (),
-            temperature=rules.temperature if chat.temperature is None else chat.temperature,
             max_tokens=min(asked or rules.max_tokens, rules.max_tokens),
-            seed=random.getrandbits(31) if chat.seed is None else derive_seed(chat.seed),
             session=f"chat-{derive_seed(messages[: opening + 1])}",
             calls="required" if self._must_call else "optional",
             reasoning=rules.reasoning if chat.reasoning is None else chat.reasoning,
             reasoning_tokens=spare if asked is None or asked > rules.max_tokens else None,
+            json_schema=schema,
+            alternatives=chat.top_logprobs if chat.logprobs else None,
+            shorten=shorten,
+            streamable=True,
+            **chat.sampling(rules.temperature),
         )
+        self.requests = [replace(request, seed=seed) for seed in chat.seeds()]
 
-    def reply(self, completion: Completion) -> tuple[Message, str]:
-        """The message for the client, and its `finish_reason`."""
-        content, calls = completion.message.content, completion.message.calls if self.request.tools else ()
-        message = Message("assistant", reasoning=completion.message.reasoning)
+    def outlet(self, send: Listener) -> Outlet:
+        return Outlet(send, self._chat.stops, one_call=not self._chat.parallel_tool_calls, thought_waits=self._worded)
+
+    def ending(self, completion: Completion) -> Ending:
+        content, calls = completion.message.content, completion.message.calls if self._offered else ()
         finish = next((call for call in calls if call.name == FINISH), None) if self._ends_by_call else None
         calls = tuple(call for call in calls if not (finish and call.name == FINISH))
         if self._must_call:
-            calls = tuple(call for call in calls if any(tool.name == call.name for tool in self.request.tools))
+            calls = tuple(call for call in calls if any(tool.name == call.name for tool in self._offered))
             if not calls and not completion.cut:
                 raise Outage("tool_choice asks for a call, and the model made none; only a grammar can force one")
         if finish and not calls:
-            content = final_answer(finish) if partial_answer(finish) else NO_ANSWER
-        if calls:
-            calls = calls[:1] if self._chat.parallel_tool_calls is False else calls
-            return replace(message, content=content, calls=calls), "length" if completion.cut else "tool_calls"
-        text = until_stop(content or "", self._chat)
-        return replace(message, content=text), "length" if completion.cut and text == (content or "") else "stop"
+            answer = final_answer(finish) if partial_answer(finish) else NO_ANSWER
+            content = answer if self._worded or not content else f"{content}\n{answer}"
+        calls = calls if self._chat.parallel_tool_calls else calls[:1]
+        strict = {tool.function.name for tool in self._chat.tools if tool.function.strict}
+        if not completion.cut and flaw([call for call in calls if call.name in strict], self._offered):
+            raise Outage("the model's call of a strict function does not fit its schema; only a grammar can force that")
+        message = Message("assistant", content, calls, reasoning=completion.message.reasoning)
+        return Ending.of(replace(completion, message=message), self._chat.stops)
 
 
-def until_stop(text: str, chat: Chat) -> str:
-    for stop in filter(None, [chat.stop] if isinstance(chat.stop, str) else chat.stop or ()):
-        text = text.partition(stop)[0]
-    return text
+def _check(chat: Chat, plan: Plan) -> None:
+    """Refuse what this model cannot honour."""
+    if chat.search:
+        raise InputError("search: it is for the agent, the other model of /v1/models")
+    if chat.top_logprobs and not chat.logprobs:
+        raise InputError("top_logprobs: it needs `logprobs`")
+    if chat.logprobs:
+        check_scores(plan.model)
+    if chat.response_format.type != "text":
+        if plan.model.backbone != HUGGING_FACE:
+            raise InputError("response_format: only a local model can be held to JSON")
+        if chat.reasoning:
+            raise InputError("reasoning_effort: a reply that is held to JSON has no room for reasoning")
+        if chat.stops:
+            raise InputError("stop: it would break a reply that is held to JSON")
+
+
+def _answer_format(asked: ResponseFormat) -> tuple[Json | None, str]:
+    """The answer's schema, and what the model is told of it."""
+    if shape := asked.json_schema:
+        told = f"Give your answer as JSON that fits the schema {shape.name}: {dump(shape.fields)}\n{shape.description}"
+        return shape.checked(), told.strip()
+    return (None, "") if asked.type == "text" else ({"type": "object"}, "Give your answer as a JSON object.")
 
 
 def _offered(chat: Chat) -> tuple[ToolSpec, ...]:
-    specs = {tool.function.name: _spec(tool.function) for tool in chat.tools or ()}
-    if len(specs) < len(chat.tools or ()):
+    specs = {tool.function.name: tool.function.spec() for tool in chat.tools}
+    if len(specs) < len(chat.tools):
         raise InputError("tools: two functions have the same name")
     if isinstance(chat.tool_choice, ChatTool):
         if (name := chat.tool_choice.function.name) not in specs:
@@ -154,19 +178,6 @@ def _offered(chat: Chat) -> tuple[ToolSpec, ...]:
     if chat.tool_choice == "required" and not specs:
         raise InputError("tool_choice: `required` needs tools")
     return () if chat.tool_choice == "none" else tuple(specs.values())
-
-
-def _spec(function: Function) -> ToolSpec:
-    given = function.parameters or {}
-    implied: dict[str, Any] = {"type": "object", "properties": {}}
-    schema = {key: value for key, value in implied.items() if key not in given} | given
-    try:
-        Draft202012Validator.check_schema(schema, format_checker=FormatChecker(()))
-    except SchemaError as error:
-        raise InputError(f"tools: {function.name}: parameters is not a JSON Schema: {error.message[:200]}") from None
-    if schema["type"] != "object":
-        raise InputError(f"tools: {function.name}: parameters must be of type object")
-    return ToolSpec(function.name, function.description or "", schema)
 
 
 def _read(chat: Chat) -> list[Message]:
@@ -183,8 +194,18 @@ def _worded(messages: list[Message], opening: int, pack: Pack) -> tuple[Message,
 
 def agent_question(chat: Chat) -> Question:
     """The last message is the task. The turns before it are its history, with any calls and results that they hold."""
-    if chat.tools or chat.tool_choice not in (None, "auto"):
-        raise InputError("the agent calls its own tools; to bring yours, ask the other model of /v1/models")
+    unfit = {
+        "tools": chat.tools,
+        "tool_choice": chat.tool_choice != "auto",
+        "parallel_tool_calls": not chat.parallel_tool_calls,
+        "n": chat.n > 1,
+        "top_p": chat.top_p not in (None, 1),
+        "logprobs": chat.logprobs,
+        "top_logprobs": chat.top_logprobs,
+        "response_format": chat.response_format.type != "text",
+    }
+    if name := next(filter(unfit.get, unfit), None):
+        raise InputError(f"{name}: the agent searches in its own way, with its own tools; ask the bare model")
     instructions, history, asked, steps = [], [], [], list[Json]()
     for message in _read(chat):
         if message.role == "system":

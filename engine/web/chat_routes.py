@@ -1,34 +1,36 @@
 """The OpenAI-compatible routes. One model name is the bare model, and the other is the whole agent."""
 
-import asyncio
-import json
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
+from engine.core.errors import InputError
 from engine.core.literals import Json
-from engine.core.model import Message, Usage, assistant
+from engine.core.model import Usage, assistant
+from engine.core.streams import Delta, until_stop
 from engine.core.tools import Code
 from engine.core.trajectory import TreeRow
 from engine.web.agent import Question
-from engine.web.chat import NO_ANSWER, Chat, Exchange, agent_question, until_stop
+from engine.web.chat import NO_ANSWER, Chat, Exchange, agent_question
+from engine.web.choices import EVENTS, Ending, Outlet, Writer, ask_model, sending
+from engine.web.chunks import ChatWriter, TextWriter
+from engine.web.completions import Continuation, Prompts
 from engine.web.options import AGENT_NAME
 from engine.web.replies import REFUSALS, Emit, Refusal, Streamed, reply
+from engine.web.response_events import ResponseWriter
+from engine.web.responses import Inputs, renamed
 from engine.web.search_routes import LiveRows
 from engine.web.service import Service
-
-_ROUTE = "/v1/chat/completions"
-_EVENTS = "text/event-stream"
 
 
 def chat_routes(service: Service) -> APIRouter:
     router = APIRouter(responses=REFUSALS, tags=["OpenAI"])
+    post = partial(router.post, responses={200: {"content": {EVENTS: {}}}})
     created = int(time.time())
     cards = {
         name: {"id": name, "object": "model", "created": created, "owned_by": "toolgrove"}
@@ -38,10 +40,19 @@ def chat_routes(service: Service) -> APIRouter:
     class ChatRequest(Chat):
         model: str = Field(json_schema_extra={"enum": list(cards)})
 
+    class ResponseRequest(Inputs):
+        model: str = Field(json_schema_extra={"enum": list(cards)})
+
+    class CompletionRequest(Prompts):
+        model: str = Field(json_schema_extra={"enum": [service.model_name]})
+
     def card(name: str) -> Json:
         if name not in cards:
             raise Refusal(404, f"there is no such model; use {' or '.join(cards)}", code="model_not_found")
         return cards[name]
+
+    def is_agent(name: str) -> bool:
+        return card(name)["id"] == AGENT_NAME
 
     @router.get("/v1/models", summary="The bare model, and the agent")
     async def models() -> Json:
@@ -51,42 +62,52 @@ def chat_routes(service: Service) -> APIRouter:
     async def model(name: str) -> Json:
         return card(name)
 
-    @router.post(_ROUTE, summary="Complete a conversation", responses={200: {"content": {_EVENTS: {}}}})
+    @post("/v1/chat/completions", summary="Complete a conversation")
     async def chat_completions(chat: ChatRequest) -> Response:
         """The model may call the client's `tools`. The agent retrieves its own, searches, and answers."""
-        card(chat.model)
-        return await (_ask_agent if chat.model == AGENT_NAME else _ask_model)(service, chat)
+        writer = ChatWriter(chat, logprobs=chat.logprobs)
+        if is_agent(chat.model):
+            return await _ask_agent(service, chat, writer)
+        return await ask_model(service, partial(Exchange, chat, service.plan), writer, stream=chat.stream)
+
+    @post("/v1/responses", summary="The same, in the layout of the Responses API")
+    async def responses(asked: ResponseRequest) -> Response:
+        """Nothing is stored, so each request holds its whole conversation."""
+        writer, shorten = ResponseWriter(asked), asked.truncation == "auto"
+
+        def exchange() -> Exchange:
+            with renamed():
+                return Exchange(asked.chat(), service.plan, shorten=shorten)
+
+        if not is_agent(asked.model):
+            return await ask_model(service, exchange, writer, stream=asked.stream)
+        if "truncation" in asked.model_fields_set and not shorten:
+            raise InputError("truncation: the agent always leaves out the turns that do not fit")
+        with renamed():
+            return await _ask_agent(service, asked.chat(), writer)
+
+    @post("/v1/completions", summary="Go on from a text, with no chat template")
+    async def completions(asked: CompletionRequest) -> Response:
+        if is_agent(asked.model):
+            raise InputError("model: the agent takes only messages; use /v1/chat/completions")
+        writer = TextWriter(asked, asked.prompts, echo=asked.echo, logprobs=asked.logprobs is not None)
+        return await ask_model(service, partial(Continuation, asked, service.plan), writer, stream=asked.stream)
 
     return router
 
 
-async def _ask_model(service: Service, chat: Chat) -> Response:
-    """A reply is parsed whole, so a stream starts only then, and its errors keep their status."""
-    seconds = service.plan.settings.request_timeout
-    async with service.gate.passed():
-        # Checking the schemas of a large request takes long enough to stall other streams.
-        exchange = await asyncio.to_thread(Exchange, chat, service.plan)
-        try:
-            completion = await asyncio.wait_for(service.model.complete(exchange.request), seconds)
-        except TimeoutError:
-            raise Refusal(504, f"the model gave no reply in {seconds:g} s") from None
-    writer, ending = _Writer(chat), (*exchange.reply(completion), completion.usage, completion.dropped_turns)
-    if chat.stream:
-        return Response(writer.opening() + writer.closing(*ending), media_type=_EVENTS)
-    return reply(writer.whole(*ending))
-
-
-async def _ask_agent(service: Service, chat: Chat) -> Response:
-    question, writer = agent_question(chat), _Writer(chat)
+async def _ask_agent(service: Service, chat: Chat, writer: Writer) -> Response:
+    question = agent_question(chat)
     service.agent.check(question)
     if chat.stream:
 
         async def work(emit: Emit) -> None:
-            emit(writer.opening())
-            ending = await _search(service, chat, question, lambda text: emit(writer.delta(reasoning_content=text)))
-            emit(writer.closing(*ending))
+            outlet = Outlet(sending(writer, emit))
+            ending = await _search(service, chat, question, lambda text: outlet.hear(Delta("reasoning", text)))
+            outlet.finish(ending.message)
+            emit(writer.end(0, ending) + writer.closing([ending]))
 
-        return Streamed(service.gate.ticket(), work, lambda e: _event(service.refuse(e).body(_ROUTE)), _EVENTS)
+        return Streamed(service.gate.ticket(), work, lambda error: writer.failed(service.refuse(error)), EVENTS)
     trace: list[str] = []
     async with service.gate.passed():
         try:
@@ -96,12 +117,10 @@ async def _ask_agent(service: Service, chat: Chat) -> Response:
             # OpenAI's clients would send the request again, and with it calls that cannot be undone.
             refusal.headers["X-Should-Retry"] = "false"
             raise refusal from None
-    return reply(writer.whole(replace(ending[0], reasoning="".join(trace)), *ending[1:]))
+    return reply(writer.whole([replace(ending, message=replace(ending.message, reasoning="".join(trace)))]))
 
 
-async def _search(
-    service: Service, chat: Chat, question: Question, note: Callable[[str], None]
-) -> tuple[Message, str, Usage, int]:
+async def _search(service: Service, chat: Chat, question: Question, note: Callable[[str], None]) -> Ending:
     def changed(step: TreeRow) -> None:
         if step.state == "done":
             seen = step.observation if step.code not in (Code.ANSWER, Code.GAVE_UP) else None
@@ -109,71 +128,12 @@ async def _search(
             note("\n".join(filter(None, lines)) + "\n\n")
 
     episode = await service.agent.begin(question, chat.max_completion_tokens or chat.max_tokens)
+    if chat.reasoning is not None:
+        episode.rules = replace(episode.rules, reasoning=chat.reasoning)
     done, counts = await service.agent.run(episode, LiveRows(changed)), episode.meter.counts
-    return (
-        assistant(NO_ANSWER if done.final_answer is None else until_stop(done.final_answer, chat)),
+    return Ending(
+        assistant(NO_ANSWER if done.final_answer is None else until_stop(done.final_answer, chat.stops)),
         "stop" if done.stop in ("answer", "exhausted", "committed") else "length",
         Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens),
         counts.dropped_turns,
     )
-
-
-class _Writer:
-    """One reply, whole or as server-sent events."""
-
-    def __init__(self, chat: Chat) -> None:
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": chat.model}
-        self._with_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-
-    def whole(self, message: Message, reason: str, usage: Usage, dropped: int) -> Json:
-        body: Json = {"role": "assistant", "content": message.content}
-        body |= {"reasoning_content": message.reasoning} if message.reasoning is not None else {}
-        body |= {"tool_calls": _calls(message)} if message.calls else {}
-        choice = {"index": 0, "message": body, "logprobs": None, "finish_reason": reason}
-        return {
-            **self._head,
-            "object": "chat.completion",
-            "choices": [choice],
-            "usage": _usage(usage),
-            **_told(dropped),
-        }
-
-    def opening(self) -> str:
-        return self.delta(role="assistant")
-
-    def delta(self, **delta: Any) -> str:
-        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": None}])
-
-    def closing(self, message: Message, reason: str, usage: Usage, dropped: int) -> str:
-        chunks = [self.delta(reasoning_content=message.reasoning)] if message.reasoning else []
-        chunks += [] if message.content is None else [self.delta(content=message.content)]
-        chunks += [self.delta(tool_calls=[{"index": index, **call}]) for index, call in enumerate(_calls(message))]
-        chunks.append(self._chunk(choices=[{"index": 0, "delta": {}, "finish_reason": reason}], **_told(dropped)))
-        chunks += [self._chunk(choices=[], usage=_usage(usage))] if self._with_usage else []
-        return "".join(chunks) + "data: [DONE]\n\n"
-
-    def _chunk(self, **fields: Any) -> str:
-        return _event({**self._head, "object": "chat.completion.chunk", **fields})
-
-
-def _told(dropped: int) -> Json:
-    """How many of the oldest turns did not fit the model's context, if any."""
-    return {"dropped_turns": dropped} if dropped else {}
-
-
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
-
-
-def _calls(message: Message) -> list[Json]:
-    functions = ({"name": call.name, "arguments": call.arguments} for call in message.calls)
-    return [{"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": each} for each in functions]
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt,
-        "completion_tokens": usage.completion,
-        "total_tokens": usage.prompt + usage.completion,
-        "prompt_tokens_details": {"cached_tokens": usage.cached},
-    }

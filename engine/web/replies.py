@@ -74,7 +74,8 @@ class Streamed(Response):
     """Sends what `work` emits while it runs. If it fails, the stream ends with the text that `failed` gives.
 
     `ticket` is taken before the status is sent, so a full queue is still a refusal. The work never waits for
-    the client: a slow reader holds no place, and what piles up meanwhile goes out in one piece.
+    the client: a slow reader holds no place, and what piles up meanwhile goes out in one piece. Unless the status is
+    sent `at_once`, it waits for the first text, and a failure before that is raised.
     """
 
     def __init__(
@@ -83,12 +84,15 @@ class Streamed(Response):
         work: Callable[[Emit], Awaitable[None]],
         failed: Callable[[Exception], str],
         media_type: str,
+        *,
+        at_once: bool = True,
     ) -> None:
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers({"X-Accel-Buffering": "no"})
         self._ticket = ticket
         self._work = work
         self._failed = failed
+        self._begun = at_once
         self._pieces: list[str] = []
         self._news = asyncio.Event()
 
@@ -122,14 +126,18 @@ class Streamed(Response):
 
     async def _run(self) -> None:
         with self._ticket as turn:
-            self._news.set()
+            if self._begun:
+                self._news.set()
             try:
                 async with turn:
                     await self._work(self._emit)
             except Exception as error:
+                if not self._begun:
+                    raise
                 self._emit(self._failed(error))
 
     def _emit(self, text: str) -> None:
+        self._begun = True
         self._pieces.append(text)
         self._news.set()
 
