@@ -123,21 +123,22 @@ class Comparison:
     @property
     def sentence(self) -> str:
         """Which run is better, and how sure that is."""
-        pair, gap, chance = f"{self.run} and {self.reference}", self.difference, self.p_value
+        run, reference = f"“{self.run}”", f"“{self.reference}”"
+        pair, gap, chance = f"{run} and {reference}", self.difference, self.p_value
         if self.mismatched:
             return f"{pair} cannot be compared, because they were given different queries."
         if gap is None or chance is None:
             return f"{pair} cannot be compared, because too few queries have a verdict in both."
         shared = f"{self.queries:,} shared {'query' if self.queries == 1 else 'queries'}"
         if abs(gap.value) < 0.05:
-            return f"Neither of {pair} is shown to be better: they have the same pass rate on {shared}."
-        ahead, behind = (self.run, self.reference) if gap.value > 0 else (self.reference, self.run)
+            return f"Neither run is shown to be better: {pair} have the same pass rate on {shared}."
+        ahead, behind = (run, reference) if gap.value > 0 else (reference, run)
         lead = f"is {abs(gap.value):.1f} points higher on {shared}"
         often = "less than 0.1%" if chance < 0.001 else f"{chance:.1%}" if chance < 0.1 else f"{chance:.0%}"
         luck = f"chance alone would give a gap that large {often} of the time"
         if chance < 0.05:
             return f"{ahead} is better than {behind}: its pass rate {lead}, and {luck}."
-        return f"Neither of {pair} is shown to be better: the pass rate of {ahead} {lead}, but {luck}."
+        return f"{ahead} is not shown to be better than {behind}: its pass rate {lead}, but {luck}."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -91,7 +91,8 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
     calls = [call.name for node in trajectory.nodes for call, _ in node.calls]
     counts = {"calls": len(calls), "tool_calls": len(calls) - calls.count(FINISH)} | _with_tokens(trajectory.counts)
     score = trajectory.score or Score()
-    expected = {name: value for name, value in trajectory.expected.items() if name != "setup"}
+    # A scorer may keep all that it expects in the setup.
+    expected = {name: value for name, value in trajectory.expected.items() if name != "setup"} or trajectory.expected
     about = {"stop": trajectory.stop, "expected": expected, "tools": [tool.schema() for tool in trajectory.tools]}
     return Attempt(
         query=answer.query,

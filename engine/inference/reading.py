@@ -1,6 +1,7 @@
 """Read a finished run: its totals, and its trajectories, whether it is ours or a folder of ToolBench's answer files."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -42,6 +43,10 @@ class StoredRun:
             if "/" in name:
                 return Trajectory.decode(fields)
             trajectory = import_answer(fields, query_id, self.method)
+            # The file marks a branch that was too deep only as pruned.
+            limit = fields.get("forward_args", {}).get("single_chain_max_step") or math.inf
+            for node in trajectory.nodes:
+                node.end = "depth" if node.end == "pruned" and node.depth >= limit else node.end
         if self.settings and (record := self.folder.record(query_id)):
             trajectory.stop, trajectory.seconds, trajectory.counts = record.stop, record.seconds, asdict(record.counts)
             trajectory.solved, trajectory.score = record.solved, record.score

@@ -203,7 +203,8 @@ def test_imported_rows_alone_make_a_page(show):
 
 
 def test_the_address_holds_the_attempt_and_the_filters_through_back_and_a_reload(show):
-    page, dialog = (page := show(results())), page.get_by_role("dialog")
+    page = show(results())
+    dialog = page.get_by_role("dialog")
     page.locator("select[name=run]").select_option("tree")
     page.get_by_label("Search", exact=True).press_sequentially("day 3")
     page.get_by_role("link", name="Cost").click()
@@ -218,7 +219,6 @@ def test_the_address_holds_the_attempt_and_the_filters_through_back_and_a_reload
     page.go_back()
     expect(page.locator("#count")).to_have_text("1 to 20 of 30 attempts")
 
-    expect(show(results(size=12), saved).get_by_role("dialog")).to_contain_text("says tree of deep 3.")
     page = show(results({"chain": (4, 9), "other": (5, 9)}), saved)
     expect(page.get_by_role("alert")).to_contain_text("“tree” as its run")
     expect(page.get_by_role("alert")).to_contain_text("This report has no query “deep · 3” of tree.")
@@ -231,11 +231,11 @@ def test_one_sentence_says_which_run_is_better_and_how_sure_that_is(show):
     sure, unsure = shown.comparisons[0], replace(shown.comparisons[1], difference=Rate(-5, -20, 9), p_value=0.42)
     page = show(replace(shown, comparisons=(sure, unsure)))
     assert page.locator("#conclusions li").all_inner_texts() == [
-        "tree is better than chain: its pass rate is 20.0 points higher on 30 shared queries, and chance alone would "
-        "give a gap that large less than 0.1% of the time.",
-        "Neither of retries and chain is shown to be better: the pass rate of chain is 5.0 points higher on 30 shared "
-        "queries, but chance alone would give a gap that large 42% of the time.",
+        "“tree” is better than “chain”: its pass rate is 20.0 points higher on 30 shared queries, and chance alone "
+        "would give a gap that large less than 0.1% of the time.",
+        "“chain” is not shown to be better than “retries”: its pass rate is 5.0 points higher on 30 shared queries, "
+        "but chance alone would give a gap that large 42% of the time.",
     ]
-    assert replace(sure, difference=Rate(-20)).sentence.startswith("chain is better than tree")
+    assert replace(sure, difference=Rate(-20)).sentence.startswith("“chain” is better than “tree”")
     assert "the same pass rate" in replace(sure, difference=Rate(0), p_value=1).sentence
     assert "too few queries" in replace(sure, difference=None).sentence

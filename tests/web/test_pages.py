@@ -86,7 +86,7 @@ def test_json_tables_and_markdown_are_readable_and_safe_and_can_be_seen_raw(brow
 
 
 def test_the_time_limit_is_named_and_the_call_that_it_cut_off_is_possibly_done(browser, tmp_path):
-    with service(tools=[echo, pay], max_seconds=0.5) as client, opened(browser, client.base_url) as page:
+    with service(tools=[echo, pay], max_seconds=1.5) as client, opened(browser, client.base_url) as page:
         start_payment(page, tmp_path)
         expect(page.locator(".reply")).to_have_text("No answer. The search reached its time limit.")
         expect(page.locator(".map-end")).to_have_text("possibly done · time limit")

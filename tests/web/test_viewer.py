@@ -122,6 +122,8 @@ def test_the_list_sorts_and_the_address_holds_the_run_the_query_and_the_filters(
             "There is no run “gone” here. There is no query “77” in a-tree or b-chain."
         )
         expect(page.locator(".explorer")).to_have_count(0)
+        page.locator("#queries button").first.click()
+        expect(page.locator("#notice")).to_be_hidden()
 
 
 def test_it_follows_a_run_on_s3_as_it_grows_and_is_run_again(browser, s3):
@@ -181,6 +183,8 @@ def test_the_largest_real_tree_is_shown_whole(browser, shared):
     calls = [entry for entry in trees[path] if entry.name]
     with viewing(browser, path.parent, fragment="/#sort=steps") as page:
         expect(page.locator(".tree-head b")).to_have_count(len(calls))
+        ends = set(page.locator(".tree-end").all_text_contents())
+        assert ends == {"The model gave up on this branch.", "This branch reached the limit on its depth or its steps."}
         page.get_by_role("button", name="Raw text").click()
         assert {entry.observation for entry in calls} <= set(page.locator(".tree-result pre").all_text_contents())
         page.locator(".map-node.dead-end").last.click()

@@ -10,13 +10,14 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from engine.core.literals import encodable
+from engine.core.trajectory import TreeRow
 from engine.core.version import __version__
 from engine.evaluation.page import charts, tables
 from engine.evaluation.page.tables import amount, interval, metrics, ranked, words
@@ -25,20 +26,9 @@ from engine.evaluation.results import FORMAT_VERSION, QueryResult, Results
 BATCH = 32
 _LISTED = ("run", "subset", "query_id", "repeat", "outcome", "cause", "preference", "tokens", "tool_calls")
 _DETAILS = ("reason", "final_answer", "votes", "model_calls", "seconds", "cost", "about")
-#: Each after those that it imports.
-_SCRIPTS = (
-    "dom",
-    "address",
-    "markdown",
-    "values",
-    "endings",
-    "map",
-    "tree",
-    "verdict",
-    "explorer",
-    "controls",
-    "attempts",
-)
+_STEP = [each.name for each in fields(TreeRow)]
+#: Each comes after those that it imports.
+_SCRIPTS = "dom address markdown values endings map tree verdict explorer controls attempts"
 _IMPORT = re.compile(r"^import .*\n", re.MULTILINE)
 _HERE = Path(__file__).parent
 
@@ -65,14 +55,18 @@ def pack(attempts: Sequence[QueryResult]) -> Packed:
 
 def _compressed(attempts: Sequence[QueryResult]) -> str:
     details = [
-        {name: getattr(attempt, name) for name in _DETAILS} | {"steps": list(map(asdict, attempt.tree))}
+        {name: getattr(attempt, name) for name in _DETAILS}
+        | {"steps": [{name: getattr(step, name) for name in _STEP} for step in attempt.tree]}
         for attempt in attempts
     ]
     return base64.b64encode(gzip.compress(json.dumps(details).encode(), compresslevel=6, mtime=0)).decode()
 
 
 def render(results: Results) -> str:
-    style, script = _joined("page.css", "tree.css"), _IMPORT.sub("", _joined(*(f"{name}.js" for name in _SCRIPTS)))
+    style, script = (
+        _joined("page.css", "tree.css"),
+        _IMPORT.sub("", _joined(*(f"{name}.js" for name in _SCRIPTS.split()))),
+    )
     runs = ranked(results)
     by_subset = metrics(score for row in results.rows for score in row.subsets.values())
     environment = jinja2.Environment(

@@ -30,6 +30,16 @@ function pick(turn) {
   byId("stage").replaceChildren(turn ? explorers.get(turn).view : catalog);
 }
 
+// On a phone, the stage is below the conversation.
+function reveal(turn) {
+  pick(turn);
+  byId("stage").scrollIntoView({ block: "nearest" });
+}
+
+function showButton(turn, label) {
+  return Object.assign(button("plain show-tree", () => reveal(turn), label), { title: "Show this search", ariaPressed: turn === picked });
+}
+
 // The second click of a double click lands on whatever the first one has put there.
 const once = (action) => (event) => event.detail > 1 || action();
 
@@ -47,18 +57,15 @@ function replyParts(turn) {
   const reply = answered ? clamped("reply", textView(turn.answer)) : element("p", `reply text ${turn.outcome === "failed" ? "bad" : "quiet"}`, turn.problem ?? whyNoAnswer(turn));
   const lasting = lastingCalls(turn).filter((step) => step.in_doubt || !answered);
   const names = (doubt) => [...new Set(lasting.filter((step) => step.in_doubt === doubt).map((step) => step.name))].join(", ");
-  const show = button("plain show-tree", () => {
-    pick(turn);
-    byId("stage").scrollIntoView({ block: "nearest" });
-  }, joined(counted(turn.steps.length, "step"), duration(turn.seconds)));
+  const show = showButton(turn, joined(counted(turn.steps.length, "step"), duration(turn.seconds)));
   return [
     reply,
     isCut(turn) && remark(CUT),
-    names(false) && remark(`Done, and cannot be undone: ${names(false)}.`),
+    names(false) && remark(`Called before the end: ${names(false)}. That cannot be undone.`),
     names(true) && remark(`Possibly done: ${names(true)}. It cannot be undone, so check before you ask again.`),
     turn.dropped && remark(`The model did not see ${turn.dropped === 1 ? "the oldest turn" : `the ${turn.dropped} oldest turns`}: the conversation is too long.`),
     !keepTurn(turn) && remark("The browser has no room to keep this turn, so a reload would lose it."),
-    element("div", "actions", Object.assign(show, { title: "Show this search", ariaPressed: turn === picked }), turn.outcome !== "answered" && button("plain retry", once(() => retry(turn)), "Retry")),
+    element("div", "actions", show, turn.outcome !== "answered" && button("plain retry", once(() => retry(turn)), "Retry")),
   ].filter(Boolean);
 }
 
@@ -93,9 +100,10 @@ async function ask(text, seed = null) {
   const [earlier, started] = [[...turns], performance.now()];
   const title = byId("method").selectedOptions[0]?.text ?? "Search";
   const turn = { number: (turns.at(-1)?.number ?? 0) + 1, text, title, outcome: "waiting", live: true, steps: [], seconds: 0 };
-  const [status, clock] = [element("p", "reply text quiet", progress(turn)), Object.assign(element("span", "clock"), { role: "timer", ariaLive: "off" })];
+  const status = element("p", "reply text quiet", progress(turn));
+  const clock = Object.assign(element("span", "", duration(0)), { role: "timer", ariaLive: "off" });
   turns.push(turn);
-  drawTurn(turn, status, element("div", "actions", button("plain", once(() => running.abort()), "Stop"), clock));
+  drawTurn(turn, status, element("div", "actions", button("plain", once(() => running.abort()), "Stop"), showButton(turn, clock)));
   pick(turn);
   drawControls();
   byId("text").focus({ preventScroll: true });
@@ -157,10 +165,7 @@ byId("text").onkeydown = (event) => {
   byId("ask").requestSubmit();
 };
 addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort());
-byId("show-tools").onclick = () => {
-  pick(null);
-  byId("stage").scrollIntoView({ block: "nearest" });
-};
+byId("show-tools").onclick = () => reveal(null);
 byId("clear").onclick = () => {
   if (running) return;
   [...turns].forEach(forget);

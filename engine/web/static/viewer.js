@@ -32,7 +32,10 @@ function offer(menu, choices) {
 
 function chosenRuns(state, problems) {
   const named = (name) => index.runs.find((run) => run.name === name);
-  for (const name of [state.run, state.other]) if (name && name !== NONE && !named(name)) problems.push(`There is no run “${name}” here.`);
+  for (const key of ["run", "other"].filter((key) => state[key] && state[key] !== NONE && !named(state[key]))) {
+    problems.push(`There is no run “${state[key]}” here.`);
+    address.markUnknown(key);
+  }
   const first = named(state.run) ?? index.runs[0];
   const others = index.runs.filter((run) => run !== first);
   const second = state.other === NONE ? undefined : (others.find((run) => run.name === state.other) ?? others[0]);
@@ -55,7 +58,7 @@ function draw() {
     field(name).parentElement.hidden = groups.length < (name === "subset" && !state.subset ? 2 : 1);
   }
   byId("outcome-title").textContent = runs.length > 1 ? "A: Outcome" : "Outcome";
-  problems.push(...fillFilters(byId("filters"), state));
+  problems.push(...fillFilters(byId("filters"), address));
   const matches = matcher(state.words);
   const fits = (row) => Object.entries(FILTERS).every(([name, valueOf]) => !field(name).value || valueOf(row) === field(name).value);
   const found = sortedBy({ steps: "size", tokens: "tokens", time: "seconds" }[state.sort], rows.filter((row) => fits(row) && matches(row.id, row.text)));
@@ -88,7 +91,7 @@ function list(found, rows, picked) {
 function rowView({ key, text, attempts }) {
   const letter = (column) => (attempts.length > 1 ? `${"AB"[column]}: ` : "");
   const lines = attempts.map((attempt, column) => {
-    const costs = attempt?.size != null && joined(counted(attempt.size, "step"), counted(attempt.tokens, "token"), duration(attempt.seconds));
+    const costs = attempt?.size != null && joined(counted(attempt.size, "step"), counted(attempt.tokens, "token"), attempt.seconds != null && duration(attempt.seconds));
     return attempt && element("span", "row-line", element("small", "", letter(column), costs), outcomeView(attempt.outcome));
   });
   const row = button("", () => {

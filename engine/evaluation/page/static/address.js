@@ -3,11 +3,12 @@
 export class Address {
   #changed;
   #lastKind;
+  #unknown = {};
 
   constructor(changed) {
     this.#changed = changed;
     addEventListener("popstate", () => {
-      this.#lastKind = undefined;
+      [this.#lastKind, this.#unknown] = [undefined, {}];
       changed();
     });
   }
@@ -18,32 +19,36 @@ export class Address {
 
   // An empty value takes its name out. Changes in a row of one `kind`, such as typing, are one step for Back.
   go(changes, kind) {
-    const before = location.href;
-    const replace = kind && kind === this.#lastKind;
-    const next = this.#with(changes);
-    if (next.href !== before) history[replace ? "replaceState" : "pushState"](null, "", next);
-    this.#lastKind = kind;
+    this.#write(kind && kind === this.#lastKind ? "replaceState" : "pushState", { ...this.#unknown, ...changes });
+    [this.#lastKind, this.#unknown] = [kind, {}];
     this.#changed();
   }
 
   // Writes down what the page chose by itself.
   settle(changes) {
-    history.replaceState(null, "", this.#with(changes));
+    this.#write("replaceState", changes);
   }
 
-  #with(changes) {
+  // A value that the page does not have stays in the address until the user moves on.
+  markUnknown(name) {
+    this.#unknown[name] = "";
+  }
+
+  #write(how, changes) {
     const fields = Object.entries({ ...this.state, ...changes }).filter(([, value]) => value);
-    return Object.assign(new URL(location.href), { hash: new URLSearchParams(fields) });
+    const next = Object.assign(new URL(location.href), { hash: new URLSearchParams(fields) });
+    if (next.href !== location.href) history[how](null, "", next);
   }
 }
 
-// Sets each field of `filters` from the state. Returns a sentence for each value that its menu lacks.
-export function fillFilters(filters, state) {
+// Sets each field of `filters` from the address. Returns a sentence for each value that its menu lacks.
+export function fillFilters(filters, address) {
   return [...filters.querySelectorAll("[name]")].flatMap((field) => {
-    const wanted = state[field.name] ?? "";
+    const wanted = address.state[field.name] ?? "";
     if (field.value !== wanted) field.value = wanted;
     if (field.value === wanted) return [];
     field.value = "";
+    address.markUnknown(field.name);
     return [`Nothing here has “${wanted}” as its ${field.name}, so that choice is left out.`];
   });
 }

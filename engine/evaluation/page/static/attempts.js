@@ -82,10 +82,13 @@ class Attempts {
 
   #draw() {
     const { state } = this.#address;
-    const problems = fillFilters(byId("filters"), state);
+    const problems = fillFilters(byId("filters"), this.#address);
     this.#list(state);
     const wanted = this.#all.find((attempt) => attempt.query_id === state.query && Object.entries(linkTo(attempt)).every(([name, value]) => (state[name] ?? value) === value));
-    if (state.query && !wanted) problems.push(`This report has no query “${joined(state.in, state.query)}”${state.of ? ` of ${state.of}` : ""}.`);
+    if (state.query && !wanted) {
+      problems.push(`This report has no query “${joined(state.in, state.query)}”${state.of ? ` of ${state.of}` : ""}.`);
+      for (const name of Object.keys(linkTo())) this.#address.markUnknown(name);
+    }
     if (Object.entries(state).some(([name, value]) => name && !value && !byId(name))) problems.push("This address names nothing in this report.");
     tell(byId("notice"), problems.join(" "));
     if (this.#listed.includes(wanted) || !this.#open) this.#position = this.#listed.indexOf(wanted);

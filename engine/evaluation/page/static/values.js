@@ -7,7 +7,6 @@ import { markdownView } from "./markdown.js";
 const MAX_FORMATTED = 100_000;
 const MAX_DEPTH = 8;
 const MAX_COLUMNS = 12;
-const TALL = 240;
 
 // A number as it was written, since a long id does not fit a float.
 class Digits {
@@ -76,11 +75,12 @@ function moreButton(view) {
 const heights = new ResizeObserver((entries) => {
   for (const { target, contentRect } of entries) {
     const view = target.closest(".clamp");
-    if (view.classList.toggle("tall", contentRect.height > TALL) && view.children.length === 1) view.append(moreButton(view));
+    const limit = parseFloat(getComputedStyle(view).getPropertyValue("--tall"));
+    if (view.classList.toggle("tall", contentRect.height > limit) && view.children.length === 1) view.append(moreButton(view));
   }
 });
 
-// Whatever is taller than a dozen lines shows its start, and a button for the rest.
+// Whatever is taller than its `--tall` shows its start, and a button for the rest.
 export function clamped(className, content) {
   const inner = element("div", "", content);
   heights.observe(inner);
