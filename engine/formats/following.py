@@ -126,14 +126,16 @@ class Follower:
             self.sent.end_call()
 
     def _channel(self) -> Reading[None]:
-        text, header = self._text, list[str]()
+        text, taken = self._text, list[str]()
         if not (yield from text.sees(_CHANNEL, "to=")):
             return (yield from self._prose())
-        yield from text.until((_MESSAGE,), header.append)
+        yield from text.until((_MESSAGE,), taken.append)
         yield from text.skip(_MESSAGE)
-        if recipient := Channels.RECIPIENT.search("".join(header)):
+        if _CHANNEL not in (header := "".join(taken)):
+            raise ValueError("the header names no channel")
+        if recipient := Channels.RECIPIENT.search(header):
             yield from self._arguments(recipient[1], None)
-        elif f"{_CHANNEL}analysis" not in "".join(header):
+        elif f"{_CHANNEL}analysis" not in header:
             yield from text.space()
             yield from text.until(("<|end|>", *_OPENERS), self.sent.stripped("text"))
 

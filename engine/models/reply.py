@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being read.
 _MAX_CHARACTERS_PER_TOKEN = 64
+# Tokens that never make a character would be decoded again at every step, so after this many the rest comes whole.
 _MAX_UNTOLD = 64
 
 
@@ -42,18 +43,17 @@ class _Teller:
     ) -> None:
         self._listener, self._decode, self._stops = listener, decode, StopFilter(stops)
         self._last = self._told = start
-        self._broken = False
+        self._untold = 0
 
     def tell(self, tokens: list[int]) -> None:
-        if self._broken:
+        if self._untold > _MAX_UNTOLD:
             return
         text = self._decode(tokens[self._last :])
-        if text.endswith("\ufffd"):
-            # Bytes that never make a character would be decoded again at every step.
-            self._broken = len(tokens) - self._told > _MAX_UNTOLD
-        elif new := text[len(self._decode(tokens[self._last : self._told])) :]:
+        new = text[len(self._decode(tokens[self._last : self._told])) :]
+        if new and not new.endswith("\ufffd"):
             self._last, self._told = self._told, len(tokens)
             self._listener(self._stops.passed(new))
+        self._untold = len(tokens) - self._told
 
 
 class Reply:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from engine.core.calls import flaw
+from engine.core.errors import ContextOverflow
 from engine.core.literals import encodable
 from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, Weights, assistant, close
 from engine.core.scores import ScoredTokens, scores_of, without_end
@@ -174,8 +175,7 @@ class TextModel(Hosted):
         return sent.kept(completion) if sent else completion
 
     async def _continue(self, request: Request, prompt: str) -> Completion:
-        listener = request.listener
-        hear = listener and (lambda text: listener(Delta("text", text)))
+        hear = (lambda text: listener(Delta("text", text))) if (listener := request.listener) else None
         asked = _text_request(request, prompt=prompt, stop=request.stop, verbatim=True, listener=hear)
         made = await self._backend.generate(asked)
         return Completion(assistant(made.text), made.usage, cut=made.cut, runner=made.runner, tokens=made.tokens)
@@ -199,7 +199,7 @@ class TextModel(Hosted):
         return generated, follower.sent
 
     async def _repair(self, request: Request, asked: TextRequest, opened: str, draft: Text) -> Completion | None:
-        """None if the reasoning never ends, or the format has no grammar."""
+        """None if the reasoning never ends, the format has no grammar, or there is no room to go on from a stream."""
         text = opened + draft.text
         if (rest := split_reasoning(text)[1]) is None:
             return None
@@ -208,7 +208,14 @@ class TextModel(Hosted):
             return None
         reasoned = text[: len(text) - len(rest)]
         prompt = asked.prompt + reasoned[len(opened) :]
-        repair = await self._backend.generate(replace(asked, prompt=prompt, grammar=grammar, lead=lead, reasoning=None))
+        again = replace(asked, prompt=prompt, grammar=grammar, lead=lead, reasoning=None)
+        try:
+            repair = await self._backend.generate(again)
+        except ContextOverflow:
+            # A shorter prompt would begin the reply afresh, and what was sent cannot be taken back.
+            if request.streamable:
+                return None
+            raise
         spent = repair.usage.prompt + repair.usage.completion - draft.usage.prompt
         repair = replace(repair, usage=replace(draft.usage, completion=spent))
         if request.on_policy and repair.tokens:

@@ -1,5 +1,6 @@
 """Turn a request to `/v1/chat/completions` into requests to the model, or into a question for the agent."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, Self
 
@@ -100,7 +101,7 @@ class Exchange:
         asked = chat.max_completion_tokens or chat.max_tokens
         # A client's limit covers the reasoning too.
         spare = rules.reasoning_tokens if asked is None else min(asked - rules.max_tokens, rules.reasoning_tokens or 0)
-        shown = with_system(messages, told) if told else messages
+        shown: Sequence[Message] = with_system(messages, told) if told else messages
         shown = _worded(messages, opening, plan.pack) if self._worded else shown
         request = Request(
             messages=tuple(shown),
@@ -114,6 +115,8 @@ class Exchange:
             reasoning_tokens=spare if asked is None or asked > rules.max_tokens else None,
             json_schema=schema,
             alternatives=chat.top_logprobs if chat.logprobs else None,
+            # An endpoint takes only four, and the format has its own.
+            stop=() if plan.model.remote else chat.stops,
             shorten=shorten,
             streamable=True,
             **chat.sampling(rules.temperature),

@@ -44,6 +44,7 @@ class Continuation:
                 max_tokens=min(asked.max_tokens or _MAX_TOKENS, rules.max_tokens),
                 seed=seeds[index % asked.n],
                 session=f"text-{derive_seed(prompt)}",
+                stop=asked.stops,
                 alternatives=asked.logprobs,
                 **asked.sampling(rules.temperature),
             )

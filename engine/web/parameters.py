@@ -76,7 +76,7 @@ class Sampled(Asked):
     def sampling(self, usual_temperature: float | None) -> Json:
         """As fields of a `Request`. A `top_p` of 0 leaves only the likeliest token."""
         temperature = usual_temperature if self.temperature is None else self.temperature
-        return {"temperature": 0.0 if self.top_p == 0 else temperature, "top_p": self.top_p or None, "stop": self.stops}
+        return {"temperature": 0.0 if self.top_p == 0 else temperature, "top_p": self.top_p or None}
 
     def seeds(self) -> list[int]:
         """One for each choice."""

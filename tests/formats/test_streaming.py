@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine.core.calls import flaw
+from engine.core.errors import ContextOverflow
 from engine.core.literals import dump
 from engine.core.model import Call, Message, Request, Usage, assistant
 from engine.core.streams import StopFilter, merged, until_stop
@@ -66,14 +67,16 @@ def some_reply(dice, format):
 
 
 class Splitting:
-    """Writes `text` in pieces that end at `cuts`. Under a grammar, it writes the next of the `repairs`."""
+    """Writes `text` in pieces that end at `cuts`. Under a grammar it writes the next of `repairs`, or overflows."""
 
     def __init__(self, text, cuts, *repairs):
         self.text, self.cuts, self.repairs = text, cuts, list(repairs)
 
     async def generate(self, request):
         if request.grammar:
-            return Text(request.lead + self.repairs.pop(0), Usage())
+            if (repair := self.repairs.pop(0)) is None:
+                raise ContextOverflow("there is no room")
+            return Text(request.lead + repair, Usage())
         for start, end in pairwise([0, *self.cuts]) if request.listener else ():
             request.listener(self.text[start:end])
         return Text(self.text, Usage())
@@ -151,6 +154,11 @@ def test_a_repair_finishes_the_call_that_was_begun(draft, repairs, arguments):
     text, *again = (written(format, None, call) for call in calls)
     message, _ = asyncio.run(both_ways(format, f"Now.\n{text}", range(len(text)), *again))
     assert message == assistant("Now.", Call("plan.trip", arguments))
+
+
+def test_a_repair_without_room_leaves_the_reply_as_it_was_sent():
+    text = written(FORMATS["Hermes"], "Now.", call := Call("plan.trip", '{"port": "Oban"}'))
+    assert asyncio.run(both_ways(FORMATS["Hermes"], text, range(len(text)), None))[0] == assistant("Now.", call)
 
 
 def test_escapes_are_sent_as_whole_characters():
