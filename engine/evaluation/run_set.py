@@ -1,6 +1,7 @@
 """Read the attempts of runs, from trajectories or ToolBench's files, and lay them over the test set of each subset."""
 
 import asyncio
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -94,6 +95,7 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
     # A scorer may keep all that it expects in the setup.
     expected = {name: value for name, value in trajectory.expected.items() if name != "setup"} or trajectory.expected
     about = {"stop": trajectory.stop, "expected": expected, "tools": [tool.schema() for tool in trajectory.tools]}
+    about |= {"state": trajectory.state} if "state" in expected or score.value is not None else {}
     return Attempt(
         query=answer.query,
         answer=answer,
@@ -104,7 +106,8 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
         counts=counts,
         seconds=trajectory.seconds,
         tree=tuple(trajectory.rows(path[-1] if path else None)),
-        about=about | ({"state": trajectory.state} if "state" in expected or score.value is not None else {}),
+        # A browser reads no NaN.
+        about=json.loads(json.dumps(about), parse_constant=str),
         gave_up=answer.gave_up or any(node.code == Code.GAVE_UP for node in path),
     )
 

@@ -40,6 +40,7 @@ class Chats:
         page.get_by_role("button", name="The time of high tide").click()
         page.keyboard.type("Oban")
         expect(page.locator("#text")).to_have_value("The time of high tide at a port (port: Oban)")
+        page.select_option("#method", "DFS_woFilter_w2")
         ask(page, "detour Brest")
         ask(page, "hang")
         expect(page.locator(".map-node b")).to_have_text(["echo", "Thinking…"])

@@ -78,13 +78,14 @@ def test_past_the_queues_limit_a_client_is_refused(client, tmp_path):
     assert [status for status, _ in replies] == [200] * CAPACITY
 
 
-class TestTheChat(Chats):
-    @pytest.fixture(scope="class")
-    def browser(self):
-        """While it is open, this thread can run no event loop of its own."""
-        with chromium() as browser:
-            yield browser
+@pytest.fixture(scope="class")
+def browser():
+    """It lasts for one class, since this thread can run no event loop of its own meanwhile."""
+    with chromium() as browser:
+        yield browser
 
+
+class TestTheChat(Chats):
     def test_a_killed_agent_is_told_in_plain_words_and_the_chat_goes_on(self, page, client, tmp_path):
         os.kill(int(start_payment(page, tmp_path).read_text()), signal.SIGKILL)
         expect(page.locator(".reply")).to_contain_text("The connection to the service was lost.")

@@ -63,10 +63,8 @@ def _compressed(attempts: Sequence[QueryResult]) -> str:
 
 
 def render(results: Results) -> str:
-    style, script = (
-        _joined("page.css", "tree.css"),
-        _IMPORT.sub("", _joined(*(f"{name}.js" for name in _SCRIPTS.split()))),
-    )
+    style = _joined("page.css", "tree.css")
+    script = _IMPORT.sub("", _joined(*(f"{name}.js" for name in _SCRIPTS.split())))
     runs = ranked(results)
     by_subset = metrics(score for row in results.rows for score in row.subsets.values())
     environment = jinja2.Environment(

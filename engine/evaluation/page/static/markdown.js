@@ -5,7 +5,7 @@ import { element, tableView } from "./dom.js";
 const MAX_NESTING = 8;
 // Every span is bounded, so the time stays linear. Underscores mark nothing, since names of tools hold them.
 const SPAN = /`([^`\n]{1,500})`|\*\*(\S[^\n]{0,500}?)\*\*|(?<![\w*])\*([^\s*](?:[^*\n]{0,300}[^\s*])?)\*(?![\w*])|(!?)\[([^[\]\n]{0,300})\]\((https?:\/\/[^\s()]{1,2000})\)/g;
-const FENCE = /^\s*```[^`]*$/;
+const FENCE = /^ {0,8}```[\w+#-]{0,20} *$/;
 const HEADING = /^#{1,6} +(.*)/;
 const QUOTE = /^> ?/;
 const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)]) +/;
@@ -68,7 +68,7 @@ function blocksOf(lines, depth) {
     if (RULE.test(line)) return element("hr");
     if (HEADING.test(line)) return element("p", "title", spansOf(HEADING.exec(line)[1]));
     const fenced = FENCE.test(line);
-    const body = take((each) => (fenced ? !FENCE.test(each) : each.includes("|")));
+    const body = take((each) => (fenced ? each.trim() !== "```" : each.includes("|")));
     if (!fenced) return tableView(cellsOf(line).map(spansOf), body.slice(1).map((row) => cellsOf(row).map(spansOf)));
     at += 1;
     return element("pre", "", body.join("\n"));

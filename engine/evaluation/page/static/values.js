@@ -6,6 +6,7 @@ import { markdownView } from "./markdown.js";
 // Past these limits, a value is shown whole as plain text.
 const MAX_FORMATTED = 100_000;
 const MAX_DEPTH = 8;
+const MAX_ITEMS = 10_000;
 const MAX_COLUMNS = 12;
 
 // A number as it was written, since a long id does not fit a float.
@@ -49,7 +50,9 @@ export function resultView(text) {
 }
 
 export function valueView(value, depth = 0) {
-  if (!isNested(value) || depth > MAX_DEPTH) return element("span", typeof value === "string" ? "string" : "literal", value === "" ? '""' : plainText(value));
+  if (!isNested(value) || depth > MAX_DEPTH || Object.keys(value).length > MAX_ITEMS) {
+    return element("span", typeof value === "string" ? "string" : "literal", value === "" ? '""' : plainText(value));
+  }
   const inner = (each) => (each === undefined ? "" : valueView(each, depth + 1));
   if (isRecord(value)) {
     const fields = Object.entries(value).map(([name, each]) => element("div", isNested(each) ? "nested" : "", element("dt", "", name), element("dd", "", inner(each))));
