@@ -89,6 +89,7 @@ class Function(Closed):
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
+    response: Any = Field(None, exclude=True, description="A label that BFCL's harness sends; the model never sees it")
 
     def spec(self) -> ToolSpec:
         implied: Json = {"type": "object", "properties": {}}

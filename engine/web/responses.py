@@ -78,6 +78,9 @@ class Named(Closed):
     type: Literal["function"]
     name: Name
 
+    def nested(self) -> Json:
+        return {"type": self.type, "function": {"name": self.name}}
+
 
 class Unshaped(Closed):
     type: Literal["text", "json_object"]
@@ -126,9 +129,7 @@ class Inputs(Asked, Labelled):
         fields = {name: getattr(self, name) for name in same} | {
             "messages": self._messages(),
             "tools": [{"type": "function", "function": tool} for tool in self.tools],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"type": "function", "function": {"name": choice.name}},
+            "tool_choice": choice if isinstance(choice, str) else choice.nested(),
             "max_completion_tokens": self.max_output_tokens,
             "response_format": {"type": shape.type, "json_schema": shape if isinstance(shape, Shaped) else None},
             "reasoning_effort": self.reasoning.effort,

@@ -205,6 +205,12 @@ def test_an_exchange_in_responses(streamed):
     assert (called.content, tuple(each.answers for each in answered)) == ("Both.", called.calls)
 
 
+def test_a_response_can_name_the_function_to_call():
+    with scripted(reply(call("depth", metres=2))) as (api, requests):
+        api.responses.create(model="model", input=ASKED, tools=FLAT, tool_choice={"type": "function", "name": "depth"})
+    assert ([tool.name for tool in requests[0].tools], requests[0].calls) == (["depth"], "required")
+
+
 def test_the_events_of_a_response_are_those_of_the_sdk(client, wanting):
     wanting(f"<think>Tides turn.</think>Let me see.\n{CALL}")
     got = events(client, "/v1/responses", input="When?", tools=FLAT)
