@@ -15,7 +15,7 @@ class Score:
 
     @property
     def text(self) -> str:
-        return self.spelt.decode(errors="replace")
+        return self.spelt.decode(errors="backslashreplace")
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,9 +30,7 @@ def merged(deltas: Iterable[Delta]) -> list[Delta]:
 
 
 def until_stop(text: str, stops: Sequence[str]) -> str:
-    for stop in stops:
-        text = text.partition(stop)[0]
-    return text
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
 
 
 class StopFilter:

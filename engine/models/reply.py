@@ -39,7 +39,7 @@ class _Teller:
     """
 
     def __init__(
-        self, listener: Callable[[str], None], decode: Callable[[list[int]], str], stops: Sequence[str], start: int
+        self, listener: Callable[[str], object], decode: Callable[[list[int]], str], stops: Sequence[str], start: int
     ) -> None:
         self._listener, self._decode, self._stops = listener, decode, StopFilter(stops)
         self._last = self._told = start

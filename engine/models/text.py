@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 from engine.core.calls import flaw
 from engine.core.errors import ContextOverflow
-from engine.core.literals import encodable
+from engine.core.literals import encodable, read_literal
 from engine.core.model import Call, Completion, Message, Request, Tokens, Usage, Weights, assistant, close
 from engine.core.scores import ScoredTokens, scores_of, without_end
 from engine.core.streams import Delta
-from engine.formats.base import Format, Markers, left_open, read_reply, split_reasoning
+from engine.formats.base import Format, Markers, left_open, read_reply, split_reasoning, unfenced
 from engine.formats.following import Follower
 from engine.formats.grammar import choice_grammar, json_grammar
 from engine.formats.sent import Sent
@@ -52,7 +52,7 @@ class TextRequest:
     top_p: float | None = None
     alternatives: int | None = None
     verbatim: bool = False
-    listener: Callable[[str], None] | None = None
+    listener: Callable[[str], object] | None = None
 
 
 def _text_request(request: Request, **fields: Any) -> TextRequest:
@@ -149,13 +149,14 @@ class TextModel(Hosted):
         if request.json_schema is None or not request.tools:
             return await self._reply(request)
         # The schema is that of an answer, so the model first has its chance to call.
-        free = await self._reply(replace(request, json_schema=None, streamable=False))
-        if request.calls != "optional" or {c.name for c in free.message.calls} & {t.name for t in request.tools}:
+        optional = request.calls == "optional"
+        free = await self._reply(replace(request, json_schema=None, streamable=False), may_be_json=optional)
+        if not optional or _calls_a_tool(free, request):
             return replace(free, message=replace(free.message, content=None))
         held = await self._reply(request)
         return replace(held, usage=replace(free.usage, completion=free.usage.completion + held.usage.completion))
 
-    async def _reply(self, request: Request) -> Completion:
+    async def _reply(self, request: Request, *, may_be_json: bool = False) -> Completion:
         grammar = self._whole_grammar(request)
         request = replace(request, reasoning=False) if grammar else request
         prompt = self._prompter.prompt(request)
@@ -167,7 +168,9 @@ class TextModel(Hosted):
         request = request if request.json_schema is None else replace(request, tools=())
         generated, sent = await self._generate(request, asked, opened)
         completion = self._read(request, opened + generated.text, generated)
-        if not grammar and self._constrain and request.tools and self._is_flawed(completion, request):
+        # Where calls are bare JSON, an answer in JSON looks like a broken one.
+        answered = may_be_json and not _calls_a_tool(completion, request) and _is_json(opened + generated.text)
+        if not (grammar or answered) and self._constrain and request.tools and self._is_flawed(completion, request):
             repaired = await self._repair(request, asked, opened, generated)
             if repaired and sent and (begun := sent.unfinished(repaired)):
                 repaired = await self._repair(replace(request, tools=(begun,)), asked, opened, generated)
@@ -252,6 +255,18 @@ class TextModel(Hosted):
         return replace(
             completion, usage=generated.usage, cut=generated.cut, runner=generated.runner, tokens=generated.tokens
         )
+
+
+def _calls_a_tool(completion: Completion, request: Request) -> bool:
+    return any(call.name == tool.name for call in completion.message.calls for tool in request.tools)
+
+
+def _is_json(reply: str) -> bool:
+    try:
+        read_literal(unfenced(split_reasoning(reply)[1] or ""))
+    except ValueError:
+        return False
+    return True
 
 
 class Prompter:

@@ -1,5 +1,6 @@
 """The replies of `/v1/chat/completions` and `/v1/completions`, whole and in chunks."""
 
+import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -139,10 +140,11 @@ class TextWriter(_Writer):
     def _scores(self, index: int, ending: Ending) -> Json | None:
         if not self._logprobs:
             return None
-        scores, tokens = ending.scores, [score.text for score in ending.scores]
+        scores, decoder = ending.scores, codecs.getincrementaldecoder("utf-8")("replace")
+        sizes = (len(decoder.decode(score.spelt)) for score in scores)
         return {
-            "tokens": tokens,
+            "tokens": [score.text for score in scores],
             "token_logprobs": [score.logprob for score in scores],
             "top_logprobs": [{each.text: each.logprob for each in (*score.alternatives, score)} for score in scores],
-            "text_offset": list(accumulate(map(len, tokens), initial=len(self._prompts[index])))[:-1],
+            "text_offset": list(accumulate(sizes, initial=len(self._prompts[index])))[:-1],
         }

@@ -85,6 +85,7 @@ class Sampled(Asked):
 
 
 class Function(Closed):
+    type: Literal["function"] = Field("function", description="Open WebUI repeats it within a chat's function")
     name: Name
     description: str = ""
     parameters: dict[str, Any] = {}

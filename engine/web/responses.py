@@ -70,7 +70,6 @@ Item = Annotated[Said | Reasoned | Called | Result, Field(discriminator="type")]
 
 
 class Tool(Function):
-    type: Literal["function"]
     defer_loading: Literal[False] = False
 
 

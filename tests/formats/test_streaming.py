@@ -161,6 +161,20 @@ def test_a_repair_without_room_leaves_the_reply_as_it_was_sent():
     assert asyncio.run(both_ways(FORMATS["Hermes"], text, range(len(text)), None))[0] == assistant("Now.", call)
 
 
+@pytest.mark.parametrize("name", ["Xlam", "native Llama", "Hermes"])
+@pytest.mark.parametrize(
+    "draft", ['{"name": "Ada"}', '{"name": "A plan", "days": 3}', '{"name": "x", "parameters": {}}']
+)
+def test_an_answer_in_json_is_not_turned_into_a_call(name, draft):
+    request = replace(REQUEST, json_schema={"type": "object"})
+    message, _ = asyncio.run(both_ways(FORMATS[name], draft, (), '{"held": 1}', request=request))
+    assert message == assistant('{"held": 1}')
+
+
+def test_the_earliest_stop_counts_in_any_order():
+    assert until_stop("One.\n\nUser: two", ["User:", "\n\nUser:"]) == "One."
+
+
 def test_escapes_are_sent_as_whole_characters():
     text = r'<tool_call>{"name":"plan.trip","arguments":{"port":"\ud83d\ude00\u00f8\n","days":1}}</tool_call>'
     _, early = asyncio.run(both_ways(FORMATS["Hermes"], text, range(len(text))))

@@ -136,6 +136,13 @@ def test_logprobs_are_the_models_own(api, path, monkeypatch, advance):
     assert "".join(made.logprobs.tokens) == made.text and made.logprobs.text_offset[0] == len("The tide")
 
 
+def test_tokens_that_share_a_character_keep_their_names_and_places(api, wanting):
+    wanting("𝄞 tide")
+    scores = api.completions.create(model="model", prompt="A", logprobs=0).choices[0].logprobs
+    assert "".join(scores.tokens) == r"\xf0\x9d\x84\x9e tide"
+    assert scores.text_offset == [1] * (len(scores.tokens) - 1) + [2]
+
+
 def test_completions_go_on_from_each_prompt(api):
     asked = {"model": "model", "prompt": ["The tide", "A ferry"], "n": 2, "temperature": 1, "seed": 1, "echo": True}
     whole, streamed = api.completions.create(**asked), [""] * 4
@@ -262,6 +269,12 @@ def test_a_parameter_that_cannot_be_honoured_is_refused_by_name(client, route, b
     asked = {"model": "model", "input" if route == "responses" else "prompt": "When?"}
     refusal = client.post(f"/v1/{route}", json=asked | body)
     assert refusal.status_code == 400 and refusal.json()["error"]["message"].startswith(named)
+
+
+def test_a_function_may_repeat_its_type():
+    tools = [{"type": "function", "function": FLAT[0]}]
+    with scripted(reply(call("tide", port="Oban"))) as (api, _):
+        assert api.chat.completions.create(model="model", messages=ASKED, tools=tools).choices[0].message.tool_calls
 
 
 def test_a_strict_function_never_gets_an_invalid_call():

@@ -50,10 +50,6 @@ def kernel_bits() -> int | None:
         return None
 
 
-def _hand_over(loop: asyncio.AbstractEventLoop, listener: Callable[[str], None], text: str) -> None:
-    loop.call_soon_threadsafe(listener, text)
-
-
 class LocalRuntime:
     """`load` returns the model and its context length.
 
@@ -129,7 +125,7 @@ class LocalRuntime:
         if not self._thread.is_alive():
             raise Outage("the model has been closed")
         if listener := request.listener:
-            request = replace(request, listener=partial(_hand_over, asyncio.get_running_loop(), listener))
+            request = replace(request, listener=partial(asyncio.get_running_loop().call_soon_threadsafe, listener))
         generation = self._prepare(request)
         self._inbox.put(generation)
         return replace(await asyncio.wrap_future(generation.future), runner=self._describe())
