@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from engine.core.errors import Outage
@@ -17,6 +18,8 @@ from engine.core.tools import Observation, Unsent
 T = TypeVar("T")
 MAX_WAIT = 120.0
 RETRIES = 3
+#: Is told the outcome of each try in this task that another will follow.
+ON_RETRY: ContextVar[Callable[[Any], None] | None] = ContextVar("on_retry", default=None)
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
@@ -93,6 +96,8 @@ async def retrying(send: Callable[[int], Awaitable[T]], retries: int = RETRIES) 
             if isinstance(outcome, Exception):
                 raise outcome
             return outcome
+        if listener := ON_RETRY.get():
+            listener(outcome)
         await asyncio.sleep(pause)
         attempt += 1
 

@@ -259,7 +259,8 @@ class TreeRow:
     without an answer, and `end` why it ends. `chosen` marks the path to the answer. `user` is what the user said to
     this row's answer. `score` is what the search made of the step, or in a tree of `rl` the reward expected after it.
     `cut` says that the token limit ended the reply. An `irreversible` call cannot be undone, and one that is `in_doubt`
-    may or may not have taken effect. The tokens are null if the model did not report them.
+    may or may not have taken effect. The tokens are null if the model did not report them. A step that is not
+    done has `retry` once a request has failed and is being tried again.
     """
 
     id: int
@@ -285,6 +286,7 @@ class TreeRow:
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     user: str | None = None
+    retry: str | None = None
 
 
 def rows_of(node: Node, first: int, parent: int | None, *, chosen: bool = False) -> list[TreeRow]:

@@ -152,7 +152,7 @@ class Evaluation:
                         subset=subset,
                         query_id=encodable(key),
                         repeat=repeat,
-                        query=encodable(answer.query if answer else asked),
+                        query=encodable(attempt.query or asked),
                         outcome=graded.outcome,
                         cause=cause(graded),
                         reason=_text(attempt.error or attempt.reason or (graded.opinion and graded.opinion.reason)),
@@ -165,6 +165,7 @@ class Evaluation:
                         seconds=attempt.seconds,
                         cost=board.cost(attempt, self._prices.get(run)),
                         tree=attempt.tree,
+                        about=attempt.about,
                     )
 
 

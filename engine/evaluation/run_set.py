@@ -201,7 +201,7 @@ def _unanswered(folder: RunFolder, key: str) -> Attempt:
     if record.status != "failed":
         return MISSING
     counts, about = _with_tokens(asdict(record.counts)), {"in_doubt": record.in_doubt}
-    return Attempt(status="failed", error=record.error, counts=counts, about=about)
+    return Attempt(status="failed", query=record.query, error=record.error, counts=counts, about=about)
 
 
 @dataclass(frozen=True, slots=True)

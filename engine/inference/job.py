@@ -156,7 +156,7 @@ class QueryWorker:
             return await self.alone(item, _SUSPECT)
         cause, doubts = "the query crashes the process that runs it", calls_in_doubt(folder, query_id)
         return await asyncio.to_thread(
-            folder.keep, Record(query_id=query_id, status="failed", error=cause, in_doubt=doubts)
+            folder.keep, Record(query_id=query_id, status="failed", error=cause, query=item[0].query, in_doubt=doubts)
         )
 
     async def alone(self, item: tuple[Task, list[int]], mark: str = _ALONE) -> Record:
@@ -184,7 +184,7 @@ class QueryWorker:
         except Exception as error:
             stop = UNSTORED if isinstance(error, StorageError) else OUTAGE if isinstance(error, Outage) else None
             cause = encodable(redact(one_line(error), self._agent.plan.secrets()))
-            record = recorded(status="failed", stop=stop, error=cause)
+            record = recorded(status="failed", stop=stop, error=cause, query=task.query)
             if not isinstance(error, Overtaken):
                 with suppress(StorageError):
                     await asyncio.to_thread(self._folder.keep, record)

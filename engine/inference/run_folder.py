@@ -39,13 +39,14 @@ class Record:
 
     `solved` is the check against the query's `expected`, where it has one, or the verdict of a suite's `score`.
     `runner` names what computed a local model's replies. `in_doubt` has the name and the arguments of each
-    irreversible call that may or may not have taken effect.
+    irreversible call that may or may not have taken effect. One that failed keeps its `query`.
     """
 
     query_id: str
     status: Status
     stop: str | None = None
     error: str | None = None
+    query: str = ""
     final_answer: str | None = None
     solved: bool | None = None
     score: Score | None = None

@@ -9,6 +9,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from engine.core.concurrency import ON_RETRY
 from engine.core.literals import Json
 from engine.core.model import Request
 from engine.core.tools import Binding, Effect
@@ -151,9 +152,21 @@ def search_routes(service: Service) -> APIRouter:
         agent.check(question)
 
         async def work(emit: Emit) -> None:
+            latest: TreeRow | None = None
+
+            def changed(row: TreeRow) -> None:
+                nonlocal latest
+                emit(_line(step=asdict(latest := row)))
+
+            def tried(outcome: object) -> None:
+                cause = Refusal.of(outcome, service.secrets) if isinstance(outcome, Exception) else "the tool is busy"
+                if latest and latest.state != "done":
+                    changed(replace(latest, retry=str(cause)))
+
+            ON_RETRY.set(tried)
             episode = await agent.begin(question)
             emit(_line(tools=[tool.model_dump() for tool in _offered(episode)]))
-            done = await agent.run(episode, LiveRows(lambda row: emit(_line(step=asdict(row)))))
+            done = await agent.run(episode, LiveRows(changed))
             emit(_line(tree=_tree(episode, done)))
 
         return Streamed(service.gate.ticket(), work, lambda error: _line(error=str(service.refuse(error))), _LINES)

@@ -1,13 +1,18 @@
+import threading
+
 import pytest
 from playwright.sync_api import expect
 
 from engine.core.calls import answering
 from engine.core.model import Completion, Message
+from engine.inference.plan import Settings
+from engine.inference.sources import plan_tools
+from engine.models.loading import build_model
 from tests.support.browser import chromium, opened, overflows, shown
 from tests.support.chats import Chats, ask, start_payment
 from tests.support.payments import pay
 from tests.support.scripted import Script, answer, call, reply
-from tests.support.serving import MARKUP, echo, metric, service, tide
+from tests.support.serving import KEY, MARKUP, echo, metric, service, tide
 
 ROWS = '[{"id": 12345678901234567890, "port": "Oban"}, {"id": 2, "depth": {"low": 1.50}}]'
 PROSE = """# Tides
@@ -91,6 +96,25 @@ def test_the_time_limit_is_named_and_the_call_that_it_cut_off_is_possibly_done(b
         expect(page.locator(".reply")).to_have_text("No answer. The search reached its time limit.")
         expect(page.locator(".map-end")).to_have_text("possibly done · time limit")
         expect(shown(page, "Tokens")).to_have_text("12")
+
+
+def test_a_request_that_is_tried_again_says_so_and_why(browser, serve):
+    seen = threading.Event()
+
+    def endpoint(body):
+        if not replies:
+            seen.wait(60)
+        return replies.pop() if replies else {"choices": [{"message": {"role": "assistant", "content": "Hello."}}]}
+
+    replies = [(503, {"error": f"busy, {KEY}"}, {"Retry-After": "0"})]
+    remote = {"backbone_model": None, "remote_model": "m", "base_url": serve(endpoint).url, "openai_key": KEY}
+    model = build_model(plan_tools(Settings.load(remote)).with_model().model)
+    with service(model, **remote) as client, opened(browser, client.base_url) as page:
+        ask(page, "hello")
+        expect(page.locator(".reply")).to_contain_text("is being tried again: the model endpoint failed")
+        expect(page.locator(".reply")).to_contain_text("busy, [key]")
+        seen.set()
+        expect(page.locator(".reply")).to_have_text("Hello.")
 
 
 def test_a_service_that_dies_is_told_in_plain_words_and_retry_asks_again(browser):

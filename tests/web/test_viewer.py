@@ -84,6 +84,7 @@ def test_a_folder_of_runs_shows_each_with_its_own_questions_verdicts_and_failure
             expect(shown(wrong, title)).to_contain_text(text)
         assert page.locator("main img, main script").count() == 0
         page.keyboard.press("ArrowDown")
+        expect(page.locator("#query")).to_have_text("outage")
         expect(shown(page, "Cause").first).to_contain_text("the endpoint refused")
         expect(shown(page, "No verdict").first).to_contain_text("This query failed to run")
 
@@ -159,10 +160,12 @@ def test_the_report_of_these_runs_sets_a_failure_apart_and_cuts_no_text(browser,
     assert results.comparisons[1].sentence.endswith("cannot be compared, because they were given different queries.")
     with opened(browser, (tmp_path / "report/report.html").as_uri()) as page:
         expect(page.locator("#cost tr", has_text="b-chain").locator("td").first).to_have_text(DASH)
-        expect(page.locator("#attempts .apart", has_text="failed to run")).to_have_count(2)
+        failed = page.locator("#attempts button:has(.apart)", has_text="failed to run")
+        expect(failed.locator(".query")).to_have_text(["outage"] * 2)
         page.locator("#attempts button", has_text="b-chain").first.click()
         expect(shown(page, "Tokens")).to_have_text(DASH)
         page.locator(".sibling", has_text="long").click()
+        expect(shown(page, "Expected answer")).to_have_text("end")
         expect(page.locator(".tree-result .markdown")).to_have_text("word " * 1000 + "end")
 
 
