@@ -80,10 +80,16 @@ def _score(sheets: list[Sheet], compat: bool) -> Score:
         return floor_rate(list(filter(None, scores)))
 
     def checked(name: str) -> Rate | None:
-        return rate(
-            lambda g: None if g.outcome == "failed" else float(g.attempt.checks.get(name, False)),
-            lambda g: name in g.attempt.checks,
-        )
+        """Over the queries that expect this, and those of which that is not known since no attempt was scored."""
+
+        def applies(repeats: list[Graded]) -> bool:
+            return any(name in g.attempt.checks for g in repeats) or not any(g.attempt.checks for g in repeats)
+
+        def value(g: Graded) -> float | None:
+            return None if g.outcome == "failed" else float(g.attempt.checks.get(name, False))
+
+        kept = [sheet for sheet in sheets if any(name in g.attempt.checks for g in flat([sheet]))]
+        return floor_rate([[list(map(value, repeats)) for repeats in filter(applies, sheet)] for sheet in kept])
 
     everything = flat(sheets)
     checks = [(name, value) for graded in everything for name, value in graded.attempt.checks.items()]

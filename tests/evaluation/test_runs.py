@@ -67,6 +67,13 @@ def test_a_suites_checks_become_rates(judged, tmp_path):
     assert (score.means, results.row("m").failures) == ({"step_ratio": 1}, {"wrong final state": 20 - solved})
 
 
+def test_a_check_is_a_rate_of_the_cases_that_expect_it(judged, tmp_path):
+    cases = [engine.Case("yes", "yes"), engine.Case("no", "yes"), engine.Case("Anything", steps=[])]
+    flags = {"backbone_model": Sayer, "tools": [scripted.tide], "local": True}
+    engine.infer(task=engine.Suite(draw=lambda dice, split: cases), output=tmp_path / "m", **flags)
+    assert judged(None, tmp_path / "m").row("m").overall.rates["exact_answer"].value == 50
+
+
 def test_a_judge_is_measured_against_exact_scores_and_does_not_replace_them(judged, tmp_path):
     run = infer(tmp_path / "run", ["Solved", "Solved", "wrong", "quit"])
     results = judged(None, run, evaluator=lambda question: "Solved")

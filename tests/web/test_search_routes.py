@@ -9,6 +9,7 @@ import pytest
 from engine.core.errors import ContextOverflow
 from engine.formats.pack import load_pack
 from engine.models.loading import FittedModel
+from engine.retrieval.settings import SMALL_MODEL
 from engine.search.rules import Counts
 from engine.web import metrics
 from engine.web.options import AGENT_NAME
@@ -136,7 +137,7 @@ def test_a_suites_environment_can_be_served():
 
 def test_a_follow_up_retrieves_for_the_conversation_and_can_look_for_more(tmp_path):
     model = Script(reply(call("find_tools", need="repeat a text")), reply(call("echo", text="a")), answer())
-    with service(model, retrieve=True, tool_lookups=1, index_dir=tmp_path) as client:
+    with service(model, retrieve=True, tool_lookups=1, index_dir=tmp_path, encoder=SMALL_MODEL) as client:
         history = [{"text": "When is high tide at Brest?", "answer": "Noon."}]
         tree = client.post("/search", json={"text": "And then?", "history": history, "top_k": 1}).json()
         hits = client.post("/retrieve", json={"query": "high tide", "excluded_tools": ["tide"]}).json()["hits"]

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -125,7 +124,8 @@ class LocalRuntime:
         if not self._thread.is_alive():
             raise Outage("the model has been closed")
         if listener := request.listener:
-            request = replace(request, listener=partial(asyncio.get_running_loop().call_soon_threadsafe, listener))
+            loop = asyncio.get_running_loop()
+            request = replace(request, listener=lambda text: loop.call_soon_threadsafe(listener, text))
         generation = self._prepare(request)
         self._inbox.put(generation)
         return replace(await asyncio.wrap_future(generation.future), runner=self._describe())
