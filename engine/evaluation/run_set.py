@@ -16,7 +16,7 @@ from engine.core.folder import Folder, below
 from engine.core.literals import Json
 from engine.core.plugins import require_plugin
 from engine.core.stores import Entry
-from engine.core.tools import FINISH, Code
+from engine.core.tools import FINISH, Code, ToolSpec
 from engine.core.trajectory import Score, Trajectory, TreeRow
 from engine.execution import DEFAULT_IN_FLIGHT
 from engine.inference.plan import SEES_CHECK
@@ -94,7 +94,7 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
     score = trajectory.score or Score()
     # A scorer may keep all that it expects in the setup.
     expected = {name: value for name, value in trajectory.expected.items() if name != "setup"} or trajectory.expected
-    about = {"stop": trajectory.stop, "expected": expected, "tools": [tool.schema() for tool in trajectory.tools]}
+    about = {"stop": trajectory.stop, "expected": expected, "tools": list(map(_outline, trajectory.tools))}
     about |= {"state": trajectory.state} if "state" in expected or score.value is not None else {}
     return Attempt(
         query=answer.query,
@@ -110,6 +110,11 @@ def attempt_of(trajectory: Trajectory, answer: Answer | None = None) -> Attempt:
         about=json.loads(json.dumps(about), parse_constant=str),
         gave_up=answer.gave_up or any(node.code == Code.GAVE_UP for node in path),
     )
+
+
+def _outline(tool: ToolSpec) -> Json:
+    """The view shows only the names of the parameters, and each attempt has its own copy."""
+    return tool.schema() | {"parameters": {"properties": dict.fromkeys(tool.parameters.get("properties") or ())}}
 
 
 def _with_tokens(counts: dict[str, int]) -> dict[str, int]:

@@ -59,7 +59,9 @@ class OfferedTool(BaseModel):
 
     @classmethod
     def of(cls, binding: Binding, score: float | None = None) -> "OfferedTool":
-        return cls(**binding.spec.schema(), effect=binding.spec.effect, score=score)
+        """A browser reads no infinity, which a parameter may have as its default."""
+        schema = json.loads(json.dumps(binding.spec.schema()), parse_constant=str)
+        return cls(**schema, effect=binding.spec.effect, score=score)
 
 
 class Tools(BaseModel):

@@ -1,4 +1,6 @@
+import math
 import threading
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -15,7 +17,7 @@ from tests.support.scripted import Script, answer, call, reply
 from tests.support.serving import KEY, MARKUP, echo, metric, service, tide
 
 ROWS = '[{"id": 12345678901234567890, "port": "Oban"}, {"id": 2, "depth": {"low": 1.50}}]'
-PROSE = """# Tides
+PROSE = """# Tides\u2028today
 Use **tide_table_now** or `echo`, at 2*3*4 m: [chart](https://charts.example/a) [run](javascript:alert(1))
 ![pixel](https://charts.example/p.png) <img src=x>
 
@@ -76,7 +78,7 @@ def test_json_tables_and_markdown_are_readable_and_safe_and_can_be_seen_raw(brow
         ask(page, "Tides?")
         said, result = page.locator(".reply"), page.locator(".tree-result")
         expect(said.locator(".title, b, code, ol > li > p, ul li, th, td i, pre")).to_have_text(
-            ["Tides", "tide_table_now", "echo", "Oban", "north", "Brest", "Port", "High", "noon", "**as typed**"]
+            ["Tides today", "tide_table_now", "echo", "Oban", "north", "Brest", "Port", "High", "noon", "**as typed**"]
         )
         expect(said).to_contain_text("at 2*3*4 m: chart [run](javascript:alert(1)) Image: pixel <img src=x>")
         links = page.locator("main a").evaluate_all("links => links.map(link => link.origin + ' ' + link.rel)")
@@ -91,11 +93,27 @@ def test_json_tables_and_markdown_are_readable_and_safe_and_can_be_seen_raw(brow
 
 
 def test_the_time_limit_is_named_and_the_call_that_it_cut_off_is_possibly_done(browser, tmp_path):
-    with service(tools=[echo, pay], max_seconds=1.5) as client, opened(browser, client.base_url) as page:
+    with service(tools=[echo, pay], max_seconds=5) as client, opened(browser, client.base_url) as page:
         start_payment(page, tmp_path)
         expect(page.locator(".reply")).to_have_text("No answer. The search reached its time limit.")
         expect(page.locator(".map-end")).to_have_text("possibly done · time limit")
         expect(shown(page, "Tokens")).to_have_text("12")
+
+
+def test_an_infinite_default_and_a_large_top_k_break_no_turn_and_retry_names_what_was_done(browser):
+    def book(seats: float = math.inf) -> str:
+        """Book seats."""
+        return "booked"
+
+    model = Script(reply(call("book")), replace(answer("It is"), cut=True))
+    with service(model, tools=[book]) as client, opened(browser, client.base_url) as page:
+        info = client.get("/info").json() | {"top_k": 60}
+        page.route("**/info", lambda route: route.fulfill(json=info))
+        page.reload()
+        assert ask(page, "Book")["top_k"] is None
+        expect(page.locator(".remark")).to_contain_text(["cut short", "Called before the end: book."])
+        page.get_by_label("Top-k").fill("7")
+        assert ask(page, "Again")["top_k"] == 7
 
 
 def test_a_request_that_is_tried_again_says_so_and_why(browser, serve):

@@ -18,6 +18,8 @@ from engine.web.options import Address
 from engine.web.viewer import Finished, build_viewer
 from tests.support.browser import chromium, opened, overflows, shown
 from tests.support.harbour import serving
+from tests.support.processes import wait_until
+from tests.support.scripted import answer
 from tests.support.serving import MARKUP, Guide, command, echo, tide
 
 DASH = "\N{EN DASH}"
@@ -32,6 +34,11 @@ QUERIES = [{"query": "hello", "expected": "hello"}, WRONG, {"query": "outage"}]
 class Uncounted(Guide):
     async def complete(self, request):
         return replace(await super().complete(request), usage=Usage())
+
+
+class Terse:
+    async def complete(self, request):
+        return answer("No.")
 
 
 def run(folder, queries=QUERIES, **more):
@@ -127,18 +134,32 @@ def test_the_list_sorts_and_the_address_holds_the_run_the_query_and_the_filters(
         expect(page.locator("#notice")).to_be_hidden()
 
 
+def test_a_failed_query_with_a_system_text_is_paired_with_its_answer(browser, tmp_path):
+    queries = [{"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "outage"}]}]
+    places = run(tmp_path / "a", queries), run(tmp_path / "b", queries, backbone_model=Terse)
+    with viewing(browser, *places) as page:
+        expect(page.locator(".explorer h2")).to_have_text(["A: a failed to run", "B: b answered"])
+        expect(page.locator("#query .text")).to_have_text("system: Be brief. user: outage")
+        page.get_by_role("button", name="tide").click()
+        expect(page.locator(".tool-about")).to_contain_text("tide(port)")
+
+
+def catch_up(page, outcomes):
+    """A slow reading puts the next one off for up to 30 seconds."""
+    listed = page.locator("#queries .outcome")
+    wait_until(lambda: page.clock.fast_forward(30_000) or listed.all_text_contents() == outcomes, pause=0.5)
+
+
 def test_it_follows_a_run_on_s3_as_it_grows_and_is_run_again(browser, s3):
     place = run("s3://bucket/run", QUERIES[:2], limit=1)
     with viewing(browser, place) as page:
         expect(page.locator("#queries .outcome")).to_have_text(["solved"])
         run(place, QUERIES[:2])
-        page.clock.fast_forward(2000)
-        expect(page.locator("#queries .outcome")).to_have_text(["solved", "wrong"])
+        catch_up(page, ["solved", "wrong"])
         run(place, [{"query": "lost", "expected": "hello"}], overwrite=True)
-        page.clock.fast_forward(2000)
+        catch_up(page, ["gave up"])
         expect(page.locator(".explorer h2")).to_have_text("run gave up")
         expect(page.locator(".map-node b")).to_have_text(["Give up"])
-        expect(page.locator("#queries .outcome")).to_have_text(["gave up"])
 
 
 def test_only_the_files_that_changed_are_read_again(runs, tmp_path, monkeypatch):

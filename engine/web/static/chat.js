@@ -55,7 +55,7 @@ function replyParts(turn) {
   const remark = (words) => element("p", "remark", words);
   const answered = Boolean(turn.answer?.trim());
   const reply = answered ? clamped("reply", textView(turn.answer)) : element("p", `reply text ${turn.outcome === "failed" ? "bad" : "quiet"}`, turn.problem ?? whyNoAnswer(turn));
-  const lasting = lastingCalls(turn).filter((step) => step.in_doubt || !answered);
+  const lasting = lastingCalls(turn).filter((step) => step.in_doubt || turn.outcome !== "answered");
   const names = (doubt) => [...new Set(lasting.filter((step) => step.in_doubt === doubt).map((step) => step.name))].join(", ");
   const show = showButton(turn, joined(counted(turn.steps.length, "step"), duration(turn.seconds)));
   return [
@@ -117,7 +117,9 @@ async function ask(text, seed = null) {
   onpagehide = () => keepTurn(turn);
   keepTurn(turn);
   let frame = 0;
-  const choices = { method: byId("method").value || null, top_k: byId("top-k").valueAsNumber || null, seed };
+  // The service's own top-k may be more than a request can ask for.
+  const { value, defaultValue } = byId("top-k");
+  const choices = { method: byId("method").value || null, top_k: (value !== defaultValue && Number(value)) || null, seed };
   await runTurn(turn, earlier, choices, running.signal, () => {
     tell(status, progress(turn));
     cancelAnimationFrame(frame);
@@ -138,7 +140,7 @@ async function introduce() {
     byId("model").textContent = info.model;
     byId("method").replaceChildren(...info.methods.map((method) => new Option(methodName(method), method)));
     byId("retrieves").hidden = info.top_k === null;
-    Object.assign(byId("top-k"), { value: info.top_k ?? "", max: Math.max(info.limits.top_k, info.top_k) });
+    Object.assign(byId("top-k"), { defaultValue: info.top_k ?? "", max: Math.max(info.limits.top_k, info.top_k) });
     maxText = info.limits.text;
     catalog = catalogView(offered, info.top_k !== null);
     showSamples(info.examples, offered.tools, ask);

@@ -6,7 +6,7 @@ const MAX_NESTING = 8;
 // Every span is bounded, so the time stays linear. Underscores mark nothing, since names of tools hold them.
 const SPAN = /`([^`\n]{1,500})`|\*\*(\S[^\n]{0,500}?)\*\*|(?<![\w*])\*([^\s*](?:[^*\n]{0,300}[^\s*])?)\*(?![\w*])|(!?)\[([^[\]\n]{0,300})\]\((https?:\/\/[^\s()]{1,2000})\)/g;
 const FENCE = /^ {0,8}```[\w+#-]{0,20} *$/;
-const HEADING = /^#{1,6} +(.*)/;
+const HEADING = /^#{1,6} +(.*)/s;
 const QUOTE = /^> ?/;
 const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)]) +/;
 const RULE = /^(?:-{3,}|\*{3,})\s*$/;
