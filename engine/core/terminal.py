@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from engine.core.errors import without_keys
 
-_SECONDS_BETWEEN_LINES, _MOST_SECONDS_SILENT = 10, 60
+_SECONDS_BETWEEN_LINES, _MOST_SECONDS_SILENT = 10, 30
 Note = Callable[[str], None]
 
 
@@ -59,7 +59,7 @@ def _logged(state: Callable[[], str]) -> Iterator[None]:
     ended, started = threading.Event(), time.monotonic()
 
     def tell() -> None:
-        told, when = None, started
+        told, when = state(), started
         while not ended.wait(_SECONDS_BETWEEN_LINES):
             if state() != told or time.monotonic() - when >= _MOST_SECONDS_SILENT:
                 told, when = state(), time.monotonic()

@@ -77,6 +77,7 @@ def test_a_plain_name_is_the_same_setting_in_flags_files_and_keywords(tmp_path):
 
 def test_a_log_shows_progress_before_anything_has_ended(monkeypatch, capsys):
     monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(terminal, "_MOST_SECONDS_SILENT", 0.03)
     with terminal.progress(2, hidden=False) as report:
         for expected in ("0/2 queries, after", "1/2 queries, 1 failed, after"):
             seen, deadline = "", time.monotonic() + 30

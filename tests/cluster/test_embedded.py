@@ -84,7 +84,7 @@ def test_a_model_that_cannot_load_gets_one_line(tmp_path):
     (tmp_path / "model/config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "model/model.safetensors").write_text("not weights")
     flags = scripted_flags("Wanderer", tmp_path, ["q"], "--output_answer_file", tmp_path / "run", "--format", "hermes")
-    result = run_infer(*flags, "--backbone_model", "toolllama", "--model_path", tmp_path / "model")
+    result = run_infer(*flags, "--backbone_model", "toolllama", "--model", tmp_path / "model", "--quiet")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "model: cannot be loaded" in result.stderr
 
