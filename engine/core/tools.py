@@ -88,6 +88,11 @@ class ToolSpec:
     def schema(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
+    def defaults(self) -> dict[str, Any]:
+        """Of the parameters that have one."""
+        schemas = self.parameters.get("properties", {}).items()
+        return {name: schema["default"] for name, schema in schemas if isinstance(schema, dict) and "default" in schema}
+
     def wrapped(self) -> dict[str, Any]:
         return {"type": "function", "function": self.schema()}
 

@@ -26,14 +26,13 @@ def _guesses(trajectory: Trajectory) -> Iterator[str]:
     """A value is a guess if no word or number of it is in the query, in an earlier result, or in its default."""
     assert trajectory.answer
     known = set(_words(trajectory.query))
-    schemas = {tool.name: tool.parameters.get("properties", {}) for tool in trajectory.tools}
+    defaults = {tool.name: tool.defaults() for tool in trajectory.tools}
     for node in trajectory.answer.path():
         made = [(call, result) for call, result in node.calls if call.name != FINISH and result.code == Code.OK]
         for call, _ in made:
             for name, value in call.values_or_empty().items():
-                schema, words = schemas.get(call.name, {}).get(name), set(_words(value))
-                default = isinstance(schema, dict) and value == schema.get("default")
-                if words and not default and known.isdisjoint(words):
+                words = set(_words(value))
+                if words and value != defaults.get(call.name, {}).get(name) and known.isdisjoint(words):
                     yield f"The {name} of {call.name} is a guess."
         known.update(word for _, result in made for word in _words(_ESCAPE.sub(" ", result.text)))
 

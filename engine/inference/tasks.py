@@ -116,9 +116,17 @@ class Resolver:
         if not bindings and query.tools is None:
             raise InputError("it has no api_list, and no --tools are given, nor a --corpus to retrieve from")
         text = self._intern(overview(entries, compat=self._plan.compat))
-        task = Task(query.query_id, query.query, tuple(bindings.values()), text, query.expected, exact=query.exact)
-        more: dict[str, Any] = {"setup": query.setup or {}, "expected_calls": query.expected_calls}
-        task = replace(task, conversation=query.conversation(), **more)
+        task = Task(
+            query.query_id,
+            query.query,
+            tuple(bindings.values()),
+            text,
+            query.expected,
+            exact=query.exact,
+            conversation=query.conversation(),
+            setup=query.setup or {},
+            expected_calls=query.expected_calls,
+        )
         return _checked(task, retrieved=self._plan.settings.open_domain)
 
     def everything(self, entries: Iterable[ApiEntry]) -> list[Binding]:

@@ -9,7 +9,7 @@ import numpy as np
 from engine.core.literals import Json, dump
 from engine.core.model import Call
 from engine.core.task import ExpectedCall
-from engine.core.tools import FINISH, Code, Effect, Observation, ToolSpec, clipped
+from engine.core.tools import FINISH, Code, Effect, Observation, clipped
 from engine.core.trajectory import Score, Trajectory
 
 _MAX_SHOWN = 400
@@ -39,7 +39,7 @@ def _fault(expected: Sequence[ExpectedCall], trajectory: Trajectory) -> str | No
     from scipy.optimize import linear_sum_assignment
 
     made = successful_calls(trajectory)
-    defaults = {tool.name: _defaults(tool) for tool in trajectory.tools}
+    defaults = {tool.name: tool.defaults() for tool in trajectory.tools}
     calls = [(call.name, defaults.get(call.name, {}) | call.values_or_empty()) for call, _ in made]
     fits = np.array([[_fits(wanted, *call) for call in calls] for wanted in expected]).reshape(len(expected), len(made))
     # One call may fit several entries.
@@ -52,11 +52,6 @@ def _fault(expected: Sequence[ExpectedCall], trajectory: Trajectory) -> str | No
     others = [call.name for at, (call, changes) in enumerate(made) if changes and at not in paired.values()]
     others += [call.name for call, got in _on_path(trajectory) if got.code.doubtful and got.effect != Effect.READ]
     return next((f"It also called {name}, which makes a change." for name in others if name not in free), None)
-
-
-def _defaults(tool: ToolSpec) -> Json:
-    schemas = tool.parameters.get("properties", {}).items()
-    return {name: schema["default"] for name, schema in schemas if isinstance(schema, dict) and "default" in schema}
 
 
 def _fits(wanted: ExpectedCall, name: str, given: Json) -> bool:
