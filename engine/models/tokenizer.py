@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import jinja2
@@ -92,7 +93,28 @@ class Tokenizer:
         return self.hf.encode(prompt, add_special_tokens=not begun)
 
     def decode(self, tokens: list[int]) -> str:
-        return self.hf.decode(tokens, clean_up_tokenization_spaces=False)
+        """Bytes that make no character become U+FFFD, and the characters beside them stay."""
+        text = self.hf.decode(tokens, clean_up_tokenization_spaces=False)
+        if "\ufffd" in text and self._byte_tokens:
+            return self.hf.decode(list(self._mended(tokens)), clean_up_tokenization_spaces=False)
+        return text
+
+    def _mended(self, tokens: list[int]) -> Iterator[int]:
+        """With byte fallback, one stray byte would turn its whole run of byte tokens into U+FFFD."""
+        values = self._byte_tokens
+        ids = {value: token for token, value in values.items()}
+        for in_bytes, run in groupby(tokens, values.__contains__):
+            if in_bytes:
+                yield from (ids[byte] for byte in bytes(values[each] for each in run).decode(errors="replace").encode())
+            else:
+                yield from run
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """The tokens of a byte fallback that lie beyond ASCII, each with its byte."""
+        vocabulary = self.hf.get_vocab()
+        values = {vocabulary[name]: byte for byte in range(0x80, 0x100) if (name := f"<0x{byte:02X}>") in vocabulary}
+        return values if len(values) == 0x80 else {}
 
     def decode_within(self, tokens: list[int]) -> str:
         """As they read after other text. At the start of a text, some tokenizers drop a space."""

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -15,7 +16,9 @@ from engine.formats.hermes import Hermes
 from engine.formats.toolllama import ToolLlama
 from engine.models.local import runtime
 from engine.models.local.sampling import Sampler
+from engine.models.reply import Reply
 from engine.models.text import TextModel, TextRequest
+from engine.models.tokenizer import Tokenizer
 from engine.toolbench.importer import read_steps
 from tests.models.test_local import SYSTEM, running
 from tests.support.scripted import Texts
@@ -133,6 +136,22 @@ def test_reasoning_that_shares_the_limit_is_never_the_answer(wanting):
     completion = wanting("<think>" + " very" * 500, request=replace(REQUEST, reasoning_tokens=None))
     assert (completion.message.content, completion.cut, completion.usage.completion) == ("", True, 60)
     assert completion.problem
+
+
+def test_with_byte_fallback_a_stream_is_the_start_of_a_reply_wherever_that_is_cut(tmp_path):
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "a"]
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({n: id for id, n in enumerate(names)}, [], byte_fallback=True))
+    words.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    in_bytes, written = Tokenizer(str(tmp_path)), "潮\n😀".encode() + b"\x80" + "ø!".encode()
+    for size in range(1, len(written) + 1):
+        heard = []
+        request = TextRequest(prompt="a" * 4, max_tokens=size, listener=heard.append)
+        reply = Reply.within(99, request, in_bytes, constraint=None, end_tokens=())
+        for byte in written[:size]:
+            reply.take(byte)
+        text = reply.result().text
+        assert (text, "".join(heard)) == (written[:size].decode(errors="replace"), text.rstrip("\ufffd"))
 
 
 def replies(path, *requests):
