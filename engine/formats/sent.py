@@ -6,7 +6,7 @@ A call that is begun can therefore always be finished as a valid one.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
 from typing import Any, Literal
 
@@ -19,6 +19,13 @@ from engine.formats.grammar import is_plain
 from engine.formats.incoming import Say
 
 _NOTES = {"description", "title", "default", "examples"}
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupted(Completion):
+    """A reply whose calls a stream carries after the first `lead` characters of its text, and before the others."""
+
+    lead: int = 0
 
 
 @dataclass(slots=True)
@@ -145,7 +152,10 @@ class Sent:
         if names != [call.name for call in message.calls[: len(names)]]:
             twins = [next((call for call in message.calls if call.name == name), None) for name in names]
         calls = (begun.finished(twin) if begun else twin for begun, twin in zip_longest(self._calls, twins))
-        return replace(completion, message=replace(message, calls=tuple(filter(None, calls))))
+        kept = replace(completion, message=replace(message, calls=tuple(filter(None, calls))))
+        if self._calls and len(text) < len(message.content or ""):
+            return Interrupted(**{each.name: getattr(kept, each.name) for each in fields(kept)}, lead=len(text))
+        return kept
 
 
 def _check(tool: ToolSpec, values: Json) -> None:

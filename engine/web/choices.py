@@ -14,6 +14,7 @@ from engine.core.literals import Json
 from engine.core.model import Completion, Message, Request, Usage
 from engine.core.scores import Score, scores_of
 from engine.core.streams import Delta, Listener, StopFilter, until_stop
+from engine.formats.sent import Interrupted
 from engine.web.replies import Emit, Refusal, Streamed, reply
 from engine.web.service import Service
 
@@ -22,13 +23,14 @@ EVENTS = "text/event-stream"
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """One choice, as the client gets it."""
+    """One choice, as the client gets it. With a `lead`, only so many characters of its text come before its calls."""
 
     message: Message
     reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
     dropped_turns: int = 0
     scores: tuple[Score, ...] = ()
+    lead: int | None = None
 
     @classmethod
     def of(cls, completion: Completion, stops: Sequence[str]) -> Self:
@@ -41,17 +43,20 @@ class Ending:
             completion.usage,
             completion.dropped_turns,
             scores_of(completion.tokens),
+            completion.lead if isinstance(completion, Interrupted) else None,
         )
 
 
-def pieces(message: Message) -> Iterator[Delta]:
+def pieces(message: Message, lead: int | None = None) -> Iterator[Delta]:
     """A whole message, as a stream would carry it."""
     if message.reasoning:
         yield Delta("reasoning", message.reasoning)
-    if message.content is not None:
-        yield Delta("text", message.content)
+    if message.content is not None and lead != 0:
+        yield Delta("text", message.content[:lead])
     for call in message.calls:
         yield from (Delta("call", call.name), Delta("arguments", call.arguments))
+    if message.content and lead is not None:
+        yield Delta("text", message.content[lead:])
 
 
 class Outlet:

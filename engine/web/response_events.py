@@ -39,7 +39,7 @@ class ResponseWriter:
             self._event(name, response=self._response("in_progress"))
 
     def whole(self, endings: Sequence[Ending]) -> Json:
-        for delta in pieces(endings[0].message):
+        for delta in pieces(endings[0].message, endings[0].lead):
             self.delta(0, delta)
         self.end(0, endings[0])
         return self._ended(endings[0])

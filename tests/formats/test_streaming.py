@@ -95,6 +95,7 @@ async def both_ways(format, text, cuts, *repairs, request=REQUEST, stops=()):
     outlet.finish(streamed.message)
     assert streamed == await ending(None), text
     assert parts(sent) == parts(pieces(streamed.message)), text
+    assert stops or merged(sent) == list(pieces(streamed.message, streamed.lead)), text
     return streamed.message, early
 
 

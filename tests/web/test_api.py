@@ -235,6 +235,23 @@ def test_the_events_of_a_response_are_those_of_the_sdk(client, wanting):
     assert Response.model_validate(cut).incomplete_details.reason == "max_output_tokens"
 
 
+@pytest.mark.parametrize(
+    ("text", "kinds"),
+    [
+        (f"Let me see.\n{CALL}\nWait.", ["message", "function_call", "message"]),
+        (f"{CALL}\nWait.", ["function_call", "message"]),
+        ("Hm. <tool_call>{'arguments':{'metres':2},'name':'depth'}</tool_call> Wait.", ["message", "function_call"]),
+    ],
+)
+def test_text_after_a_call_has_one_place_with_and_without_a_stream(api, wanting, text, kinds):
+    wanting(text)
+    whole, streamed = (
+        [(item.type, item.content[0].text if item.type == "message" else item.arguments) for item in made.output]
+        for made in (respond(api, streamed, model="model", input="When?", tools=FLAT) for streamed in (False, True))
+    )
+    assert whole == streamed and [kind for kind, _ in whole] == kinds
+
+
 def test_a_response_is_held_to_its_format_and_shortened_only_if_asked(api):
     made = api.responses.create(model="model", input="When?", text={"format": {"type": "json_schema", **SHAPE}})
     jsonschema.validate(json.loads(made.output_text), SCHEMA)
