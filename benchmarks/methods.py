@@ -13,6 +13,7 @@ import argparse
 import math
 
 import engine
+from benchmarks.chart import Chart
 from engine.cli.tables import print_results
 from engine.execution import Executor
 from engine.inference.job import check_job, run_job
@@ -26,7 +27,6 @@ METHODS = {
     "BestFirst_w3": {"method": "BestFirst_w3"},
 }
 CATEGORIES = ("live_simple", "parallel", "parallel_multiple", "irrelevance")
-WIDTH, HEIGHT, MARGIN = 640, 340, 56
 
 
 def chart(results: engine.Results) -> str:
@@ -34,31 +34,19 @@ def chart(results: engine.Results) -> str:
     gains = {each.run: each.difference for each in results.comparisons}
     low, high = min(-2, *(each.low for each in gains.values())), max(6, *(each.high for each in gains.values()))
     most = 1000 * math.ceil(max(row.spend.tokens for row in results.rows) * 1.2 / 1000)
-
-    def x(tokens: float) -> float:
-        return round(MARGIN + (WIDTH - MARGIN - 16) * tokens / most, 1)
-
-    def y(points: float) -> float:
-        return round(HEIGHT - MARGIN - (HEIGHT - MARGIN - 36) * (points - low) / (high - low), 1)
-
-    def text(across: float, down: float, words: object, anchor: str = "middle") -> str:
-        return f'<text x="{across}" y="{down}" text-anchor="{anchor}">{words}</text>'
-
-    parts = [text(8, 18, "Points of accuracy over one attempt, with paired 95% intervals", "start")]
-    parts.append(text(WIDTH / 2, HEIGHT - 10, "Prompt and reply tokens for one case"))
-    parts += [text(x(tokens), HEIGHT - 32, f"{tokens:,}") for tokens in range(0, most + 1, 1000)]
-    for points in range(2 * math.ceil(low / 2), math.floor(high) + 1, 2):
-        parts.append(f'<path d="M{MARGIN} {y(points)}H{x(most)}" stroke="{"#ddd" if points else "#555"}"/>')
-        parts.append(text(MARGIN - 8, y(points) + 4, f"{points:+}", "end"))
+    plot = Chart(most, low, high, right=16)
+    title = "Points of accuracy over one attempt, with paired 95% intervals"
+    levels = {points: f"{points:+}" for points in range(2 * math.ceil(low / 2), math.floor(high) + 1, 2)}
+    plot.axes(title, "Prompt and reply tokens for one case", 1000, levels, dark=0)
+    x, y, parts = plot.x, plot.y, plot.parts
     for place, row in enumerate(sorted(results.rows, key=lambda row: row.spend.tokens)):
         gain, across = gains.get(row.name), x(row.spend.tokens)
         value, ends = (gain.value, (gain.low, gain.high)) if gain else (0, (0, 0))
         parts.append(f'<path d="M{across} {y(ends[0])}V{y(ends[1])}" stroke="#1f6fd1" stroke-width="2"/>')
         parts.append(f'<circle cx="{across}" cy="{y(value)}" r="4" fill="#1f6fd1"/>')
         down = y(ends[1]) - 6 if place % 2 else y(ends[0]) + 16
-        parts.append(text(across, down, f"{row.name}, {row.overall.pass_rate.value:.1f}%", "middle" if gain else "end"))
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" style="font: 12px sans-serif">'
-    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+        plot.text(across, down, f"{row.name}, {row.overall.pass_rate.value:.1f}%", "middle" if gain else "end")
+    return plot.svg()
 
 
 if __name__ == "__main__":

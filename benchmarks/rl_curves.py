@@ -17,41 +17,28 @@ from statistics import fmean
 import numpy as np
 
 import engine
+from benchmarks.chart import Chart
 from benchmarks.measuring import report
 
 TOKENS = 60_000
 #: A flat step generates more tokens, so fewer of them lie between validations.
 METHODS = {"trees": {"forks": 4, "eval_steps": 10}, "flat": {"forks": 0, "eval_steps": 7}}
 COLOURS = {"trees": "#1f6fd1", "flat": "#c4501b"}
-WIDTH, HEIGHT, MARGIN = 640, 340, 56
 Curve = list[tuple[float, float]]
 
 
 def chart(curves: dict[tuple[str, int], Curve]) -> str:
     most = 20_000 * math.ceil(max(curve[-1][0] for curve in curves.values()) / 20_000)
-
-    def x(tokens: float) -> float:
-        return round(MARGIN + (WIDTH - MARGIN - 90) * tokens / most, 1)
-
-    def y(share: float) -> float:
-        return round(HEIGHT - MARGIN - (HEIGHT - MARGIN - 36) * share, 1)
-
-    def text(across: float, down: float, words: object, anchor: str = "middle", colour: str = "black") -> str:
-        return f'<text x="{across}" y="{down}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
-
-    parts = [text(8, 18, "Validation cases solved", "start"), text(WIDTH / 2, HEIGHT - 10, "Tokens generated")]
-    parts += [text(x(tokens), HEIGHT - 32, f"{tokens:,}") for tokens in range(0, most + 1, 20_000)]
-    for percent in range(0, 101, 25):
-        parts.append(f'<path d="M{MARGIN} {y(percent / 100)}H{x(most)}" stroke="#ddd"/>')
-        parts.append(text(MARGIN - 8, y(percent / 100) + 4, f"{percent}%", "end"))
+    plot = Chart(most, 0, 1, right=90)
+    plot.axes("Validation cases solved", "Tokens generated", 20_000, {k / 4: f"{k / 4:.0%}" for k in range(5)})
+    x, y, parts = plot.x, plot.y, plot.parts
     for place, ((method, seed), curve) in enumerate(curves.items()):
         points, colour = " ".join(f"{x(tokens)},{y(share)}" for tokens, share in curve), COLOURS[method]
         stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{6 * seed}"'
         parts += [f'<polyline points="{points}" {stroke}/>', f'<path d="M70 {48 + 16 * place}h30" {stroke}/>']
         parts += [f'<circle cx="{x(tokens)}" cy="{y(share)}" r="3" fill="{colour}"/>' for tokens, share in curve]
-        parts.append(text(106, 52 + 16 * place, f"{method}, seed {seed}", "start", colour))
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" style="font: 12px sans-serif">'
-    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+        plot.text(106, 52 + 16 * place, f"{method}, seed {seed}", "start", colour)
+    return plot.svg()
 
 
 if __name__ == "__main__":
