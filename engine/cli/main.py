@@ -65,6 +65,4 @@ def _run(arguments: argparse.Namespace, unknown: Sequence[str]) -> int:
     try:
         return arguments.run(arguments)
     except InputError as error:
-        if str(error).startswith(("--", "give ")):
-            arguments.command.error(str(error))
-        raise
+        return arguments.command.error(str(error))

@@ -41,7 +41,11 @@ def test_a_short_help_has_its_flags_and_an_example_that_parses(command, capsys):
         ("train --lora_=secret", "(see `toolgrove train --help`)"),
         ("evaluate run --rounds 2", "(see `toolgrove evaluate --help`)"),
         ("infer", "--output is needed: the folder for the run (see `toolgrove infer --help`)"),
-        ("infer --concurrency 0", "concurrency or num_thread: Input should be greater than or equal to 1"),
+        (
+            "infer --concurrency 0",
+            "concurrency or num_thread: Input should be greater than or equal to 1 (see `toolgrove infer --help`)",
+        ),
+        ("tools list", "--tool_root_dir or --task (see `toolgrove tools list --help`)"),
     ],
 )
 def test_a_mistake_points_to_the_help_of_its_command(cli, words, message):
