@@ -1,8 +1,10 @@
 """Run the drafted queries, and keep those that the model solves with the tools that their author named."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 
 from engine.core.errors import InputError
 from engine.core.folder import below
@@ -10,17 +12,14 @@ from engine.core.literals import Json
 from engine.core.tools import Binding
 from engine.core.trajectory import Trajectory
 from engine.execution import Executor
-from engine.generation.settings import GenerationSettings
-from engine.inference.job import check_job, run_job
-from engine.inference.plan import Plan, Settings
+from engine.inference.job import job_for, run_checked
+from engine.inference.plan import Plan
 from engine.inference.reading import find_runs
 from engine.inference.run_folder import TRAJECTORIES, RunFolder
 from engine.inference.sources import source_checker, unresettable
 from engine.tasks.expected_calls import successful_calls
 
-CHECKED, _GROUNDED = "checked", "engine.generation.grounding:Grounded"
-#: What a run's identity holds of its queries.
-_OF_THE_QUERIES = ("queries_and_api_docs", "conversations", "expected_calls", "api_files")
+CHECKED = "checked"
 
 
 @dataclass(slots=True)
@@ -45,19 +44,26 @@ def refuse_unsafe(plan: Plan, bindings: Sequence[Binding]) -> None:
 
 
 def check_queries(
-    splits: Mapping[str, Sequence[Json]], settings: GenerationSettings, location: str, executor: Executor
+    splits: Mapping[str, Sequence[Json]], plan: Plan, location: str, executor: Executor, *, overwrite: bool
 ) -> Checked:
     """Each split gets a run of its own, so that training on one cannot show a model another."""
     checked = Checked()
-    first = check_job(settings.for_search(), next(iter(splits.values()))[:1])
-    with executor.sharing(first.work(RunFolder(location))) as shared:
+    # A suite's tools may change the setup that they are given, and the files must hold the one that was drawn.
+    jobs = {split: job_for(plan, map(deepcopy, queries)) for split, queries in splits.items()}
+    with executor.sharing(next(iter(jobs.values())).work(RunFolder(location))) as shared:
         for split, queries in splits.items():
-            run = run_job(_resuming(settings, below(location, f"{CHECKED}/{split}"), queries), shared, queries)
+            job, place = jobs[split], below(location, f"{CHECKED}/{split}")
+            solutions = None if overwrite else _stored_solutions(place, queries)
+            # None of the run's calls was irreversible, so it may start again.
+            again = dict.fromkeys(("overwrite", "forget_calls"), solutions is None)
+            job = replace(job, plan=replace(job.plan, settings=job.plan.settings.model_copy(update=again)))
+            run = run_checked(job, place, shared, time.monotonic())
             for query, record in zip(queries, run.records, strict=True):
                 if not record.whole:
                     checked.failed[record.error or "it was not run"] += 1
                 elif record.solved:
-                    calls = _solution(run.trajectory(record.query_id), query)
+                    key = record.query_id
+                    calls = solutions[key] if solutions and key in solutions else _solution(run.trajectory(key), query)
                     checked.splits.setdefault(split, []).append(query | {"expected_calls": calls})
                 else:
                     detail = record.score and record.score.reason
@@ -66,19 +72,18 @@ def check_queries(
     return checked
 
 
-def _resuming(settings: GenerationSettings, location: str, queries: Sequence[Json]) -> Settings:
-    """A run goes on if queries have only been added. None of its calls was irreversible, so it may start again."""
-    texts = {str(query["query_id"]): query["query"] for query in queries}
-    stored = find_runs(location)[0] if RunFolder(location).ids_in(TRAJECTORIES) else None
-    stale = bool(stored and any(stored.trajectory(key).query != texts.get(key) for key in stored.files))
-    again = stale or settings.overwrite
-    return settings.for_search(
-        output_answer_file=location,
-        overwrite=again,
-        forget_calls=again,
-        unchanged=[*settings.unchanged, *_OF_THE_QUERIES],
-        scorer=settings.scorer or _GROUNDED,
-    )
+def _stored_solutions(location: str, queries: Sequence[Json]) -> dict[str, list[Json]] | None:
+    """Those of the searches that an earlier check finished, by id. None if it has a tree for any other query."""
+    if not RunFolder(location).ids_in(TRAJECTORIES):
+        return {}
+    (stored,), by_id = find_runs(location), {str(query["query_id"]): query for query in queries}
+    finished, solutions = RunFolder(location, stored.method).finished(stored.files), {}
+    for key in stored.files:
+        if key not in by_id or (trajectory := stored.trajectory(key)).query != by_id[key]["query"]:
+            return None
+        if key in finished:
+            solutions[key] = _solution(trajectory, by_id[key])
+    return solutions
 
 
 def _solution(trajectory: Trajectory, query: Json) -> list[Json]:

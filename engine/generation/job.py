@@ -86,7 +86,8 @@ def run_generation(settings: GenerationSettings, executor: Executor) -> Generate
     if settings.scorer and not settings.check:
         raise InputError("--scorer needs --check")
     folder = GenerationFolder(settings.output_dir)
-    division, samples, warnings = _samples(plan_tools(settings.for_search()), settings)
+    searching = plan_tools(settings.for_search())
+    division, samples, warnings = _samples(searching, settings)
     # The requests have wording of their own, and no attempt to end.
     plan = replace(plan_model(settings), pack=load_pack(settings.prompt_pack))
     identity = repr((plan.identity, plan.format, plan.pack, settings.grammar, settings.dtype))
@@ -111,7 +112,7 @@ def run_generation(settings: GenerationSettings, executor: Executor) -> Generate
         splits, dropped = _sift([(s, r) for s, r in answered if not (r.error or r.problem)], settings)
         failed = Counter(reply.error for _, reply in answered if reply.error)
         if settings.check and splits:
-            checked = check_queries(splits, settings, settings.output_dir, executor)
+            checked = check_queries(splits, searching, settings.output_dir, executor, overwrite=settings.overwrite)
             splits, dropped, failed = checked.splits, dropped + checked.dropped, failed + checked.failed
         result = Generated(
             folder=folder.name,

@@ -3,14 +3,15 @@
 The split comes first, so that no training query even offers a tool that a test holds out.
 """
 
-import json
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, zip_longest
+from typing import Any
 
-from engine.core.errors import expecting
+from engine.core.errors import InputError
+from engine.core.literals import MAX_NESTING
 from engine.core.tools import Binding, derive_seed
 from engine.generation.catalog import Api, Tool, own_tools
 from engine.generation.settings import GenerationSettings
@@ -102,13 +103,29 @@ def suite_samples(plan: Plan, settings: GenerationSettings) -> tuple[list[Sample
         tasks = suite_tasks(replace(plan, settings=drawing), beside)
         dice = random.Random(derive_seed(settings.seed, part))
         for index, task in zip(range(count), cycle(tasks)):
-            with expecting(f"--task: the setup of case {task.id}", "JSON data, which a query file needs"):
-                json.dumps(task.case.setup)
+            if change := next(_changed_by_json(task.case.setup), None):
+                raise InputError(
+                    f"--task: case {task.id}: a query file would not give its setup back as it is: {change}; "
+                    "use only dicts with text keys, lists, text, numbers, booleans and None"
+                )
             apis = [api for tool in own_tools(task.bindings) for api in tool.apis]
             chosen = tuple(dice.sample(apis, min(len(apis), settings.max_apis)))
             samples += [replace(_sample(f"G1_{part}", index, chosen), case=task.case)] if chosen else []
             bindings |= {id(binding): binding for binding in task.bindings}
     return samples, list(bindings.values())
+
+
+def _changed_by_json(value: Any, place: str = "setup", depth: int = 0) -> Iterator[str]:
+    """Each part of a setup that JSON would lose, or give back as another type. A subclass comes back as its base."""
+    if type(value) not in ((dict, list, str, int, float, bool, type(None)) if depth else (dict,)):
+        yield f"{place} is of type {type(value).__name__}"
+    elif depth > MAX_NESTING:
+        yield f"it is nested more than {MAX_NESTING} levels deep"
+    elif isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and type(key) is not str:
+                yield f"{place} has the key {key!r}"
+            yield from _changed_by_json(each, f"{place}[{key!r}]", depth + 1)
 
 
 def _count(part: str, settings: GenerationSettings) -> int:

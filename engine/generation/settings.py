@@ -10,6 +10,10 @@ from engine.models.settings import ModelSettings
 from engine.tools.settings import ToolSettings
 
 Group = Literal["G1", "G2", "G3"]
+_GROUNDED = "engine.generation.grounding:Grounded"
+_AUTHORS = {"temperature", "max_new_tokens", "overwrite"}
+#: What a run's identity holds of its queries. A check goes on when queries are added.
+_OF_THE_QUERIES = ("queries_and_api_docs", "conversations", "expected_calls", "api_files")
 
 
 class GenerationSettings(ExecutionSettings, ToolSettings, ModelSettings, SearchSettings, SuiteSettings):
@@ -35,8 +39,11 @@ class GenerationSettings(ExecutionSettings, ToolSettings, ModelSettings, SearchS
     )
     overwrite: bool = described("ask the model again for the replies that are stored", False)
 
-    def for_search(self, **changes: Any) -> Settings:
+    def for_search(self) -> Settings:
         """The settings of `--check`. The temperature and the length are the author's alone."""
-        own = {"temperature", "max_new_tokens", "overwrite"}
-        given: dict[str, Any] = self.given(Settings) | {"task_split": self.task_split}
-        return Settings.model_construct(**{name: given[name] for name in given.keys() - own} | changes)
+        given: dict[str, Any] = self.given(Settings) | {
+            "task_split": self.task_split,
+            "scorer": self.scorer or _GROUNDED,
+            "unchanged": [*self.unchanged, *_OF_THE_QUERIES],
+        }
+        return Settings.model_construct(**{name: given[name] for name in given.keys() - _AUTHORS})

@@ -21,7 +21,7 @@ from engine.inference.journal import Journal
 from engine.inference.marks import Marks
 from engine.inference.open_domain import ToolLookup, offered
 from engine.inference.plan import Plan
-from engine.inference.sources import ToolRuntime, undone_by_suite
+from engine.inference.sources import ToolRuntime, undone_by_suite, unresettable
 from engine.inference.tasks import CaseTools
 from engine.models.loading import build_model
 from engine.retrieval.lookup import Hit, Lookup
@@ -139,8 +139,7 @@ class Episode:
         self, toolbox: Toolbox, marks: Marks, observer: Observer | None, folder: Folder | None
     ) -> tuple[Search, User]:
         agent, task, settings = self.agent, self.task, self.agent.plan.settings
-        undone = undone_by_suite(agent.plan, task.bindings)
-        guarded = agent.tools.irreversible(task.bindings) - undone
+        guarded, undone = unresettable(agent.plan, task.bindings), undone_by_suite(agent.plan, task.bindings)
         environment: Environment = toolbox
         if folder:
             environment = self.journal = Journal(folder, task.id, agent.model, toolbox, guarded, undone)
@@ -149,7 +148,7 @@ class Episode:
 
         def add(binding: Binding) -> None:
             toolbox.add(binding)
-            guarded.update(agent.tools.irreversible([binding]))
+            guarded.update(unresettable(agent.plan, [binding]))
 
         if agent.retriever and settings.tool_lookups:
             environment = ToolLookup(

@@ -63,7 +63,13 @@ class Job:
 
 def check_job(settings: Settings, queries: Queries | None = None) -> Job:
     """Read and check everything, and write nothing. `queries` stands in for the query file. Raises `InputError`."""
-    plan = replace(plan_tools(settings), own_queries=queries is not None or bool(settings.input_query_file))
+    return job_for(plan_tools(settings), queries)
+
+
+def job_for(plan: Plan, queries: Queries | None = None) -> Job:
+    """`check_job`, where the tools are already planned."""
+    settings = plan.settings
+    plan = replace(plan, own_queries=queries is not None or bool(settings.input_query_file))
     corpus = plan_corpus(plan)
     tasks, source = _tasks(plan, queries)
     plan = plan.with_model().with_simulator(corpus, source if source == settings.input_query_file else None)
@@ -84,7 +90,15 @@ def run_job(
     folder = RunFolder(location, settings.method_name)
     if settings.protocol == "auto" and not settings.overwrite and folder.implies_finish():
         settings = settings.model_copy(update={"protocol": "finish"})
-    job = check_job(settings, queries)
+    return run_checked(check_job(settings, queries), location, executor, started, only)
+
+
+def run_checked(
+    job: Job, location: str, executor: Executor, started: float, only: Collection[str] | None = None
+) -> Run:
+    """The run's time counts from `started`, on the monotonic clock."""
+    settings = job.plan.settings
+    folder = RunFolder(location, settings.method_name)
     with folder.claimed() as check_claim:
         every_id = folder.open(job.identity, [task.id for task in job.tasks], settings)
         start_recording(job.plan)

@@ -178,9 +178,11 @@ def undone_by_suite(plan: Plan, bindings: Iterable[Binding]) -> set[str]:
 
 def unresettable(plan: Plan, bindings: Sequence[Binding]) -> set[str]:
     """The names of the tools whose calls really happen, and are undone by nothing."""
-    tools = ToolRuntime(replace(plan, simulator=None, settings=plan.settings.model_copy(update={"record": None})))
-    run_to_end(tools.aclose())
-    return tools.irreversible(bindings) - undone_by_suite(plan, bindings)
+    live = set() if plan.settings.replay else {python.SOURCE, CASE_SOURCE}
+    if not plan.offline:
+        live |= {*plan.listings, *([schemas.SOURCE] if plan.direct or plan.settings.service_url else [])}
+    names = {each.spec.name for each in bindings if each.spec.effect == Effect.IRREVERSIBLE and each.source in live}
+    return names - undone_by_suite(plan, bindings)
 
 
 class ToolRuntime:
@@ -225,11 +227,6 @@ class ToolRuntime:
             tape=self._replies.tape(f"{task.id}\n{task.query}") if self._replies else None,
             setting=[repr(task.case.setup)] if task.case else (),
         )
-
-    def irreversible(self, bindings: Iterable[Binding]) -> set[str]:
-        """The names of the tools whose calls really happen, and cannot be undone."""
-        live = set() if self._settings.replay else {*self.sources, CASE_SOURCE}
-        return {b.spec.name for b in bindings if b.spec.effect == Effect.IRREVERSIBLE and b.source in live}
 
     async def aclose(self) -> None:
         for resource in (*self.sources.values(), self._own_model):

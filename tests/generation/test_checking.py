@@ -1,7 +1,10 @@
 """Queries for the user's own tools, and `--check`."""
 
 import json
+import re
 import runpy
+from collections import defaultdict
+from http import HTTPStatus
 
 import pytest
 
@@ -10,6 +13,9 @@ from engine import Case, Suite, action, observation
 from engine.api import generate
 from engine.core.errors import InputError, Outage
 from engine.data.preprocess import preprocess
+from engine.inference import sources
+from engine.inference.reading import StoredRun
+from engine.tasks.suite import BUILT_IN, load_suite
 from tests.support import harbour
 from tests.support.authors import Author, offered, submitted, tool_directory
 from tests.support.listed import write_json
@@ -61,14 +67,14 @@ class Booker:
 
 
 def test_every_source_is_sampled_and_infer_runs_the_queries(run, read, service, tmp_path):
-    sources = {"tools": [tide, depth], "openapi": service}
-    result = run(Author(), **sources, tool_root_dir=tool_directory(tmp_path / "t", 2, 2), num_samples=8, max_apis=4)
+    given = {"tools": [tide, depth], "openapi": service}
+    result = run(Author(), **given, tool_root_dir=tool_directory(tmp_path / "t", 2, 2), num_samples=8, max_apis=4)
     queries = read()
     assert {name for query in queries for name in query.get("tools", ())} >= {"tide", "depth", "book_room"}
     assert any("tools" in query and "api_list" in query for query in queries)
     script = Script(*[answer()] * len(queries))
     flags = {"backbone_model": lambda: script, "service_url": service, "local": True, "concurrency": 1}
-    engine.infer(input_query_file=tmp_path / "out/train.json", output=tmp_path / "run", **sources, **flags)
+    engine.infer(input_query_file=tmp_path / "out/train.json", output=tmp_path / "run", **given, **flags)
     shown = [len(request.tools) - 1 for request in script.requests]
     assert shown == [len(query.get("tools", ())) + len(query.get("api_list", ())) for query in queries] and result.ok
 
@@ -113,7 +119,19 @@ def test_a_check_resumes_takes_more_samples_and_forgets_other_queries(run, servi
     assert len(list(tmp_path.glob("out/checked/train/trajectories/*"))) == 3
 
 
-def test_a_check_never_writes_to_a_service_that_nothing_resets(run, service, tmp_path):
+def test_a_check_lists_the_tools_once_and_reads_each_tree_once(run, read, service, tmp_path, monkeypatch):
+    seen, listing, reading = [], sources._list, StoredRun.trajectory
+    monkeypatch.setattr(sources, "_list", lambda kind, *rest: seen.append(kind) or listing(kind, *rest))
+    monkeypatch.setattr(StoredRun, "trajectory", lambda stored, key: seen.append(key) or reading(stored, key))
+    settings = {"task": f"{tmp_path}/suite.py:ROOMS", "check": True, "num_samples": 1, "hold_out": 0.1}
+    assert run(Booker(), **settings).ok and len(seen) == len(set(seen)) == 3
+    first = read()
+    seen.clear()
+    assert run(Booker(), **settings).ok and len(seen) == len(set(seen)) == 7 and read() == first
+
+
+def test_a_check_never_writes_to_a_service_that_nothing_resets(run, service, tmp_path, monkeypatch):
+    monkeypatch.delattr(sources, "build_sources")
     with pytest.raises(InputError, match="--check would call book_room, which cannot be undone"):
         run(Author(), openapi=service, check=True)
     assert not (tmp_path / "out").exists()
@@ -138,6 +156,59 @@ def test_a_value_at_the_start_of_a_line_is_no_guess_and_an_empty_setup_is_kept(r
     script = Script(query, reply(call("ports")), reply(call("ports", near="Oban")), answer())
     assert run(script, task=suite, check=True, num_samples=1).queries == {"train": 1}
     assert read()[0]["setup"] == {}
+
+
+LOOP = []
+LOOP.append(LOOP)
+
+
+@pytest.mark.parametrize(
+    ("setup", "change"),
+    [
+        ({"rooms": [{7: "Oak"}]}, "setup['rooms'][0] has the key 7"),
+        ({"at": (1, 2)}, "setup['at'] is of type tuple"),
+        ({"days": {"Monday"}}, "setup['days'] is of type set"),
+        ({"status": HTTPStatus.OK}, "setup['status'] is of type HTTPStatus"),
+        (defaultdict(list), "setup is of type defaultdict"),
+        (None, "setup is of type NoneType"),
+        ({"loop": LOOP}, "it is nested more than 64 levels deep"),
+    ],
+)
+def test_a_setup_that_a_query_file_would_change_is_refused(run, tmp_path, setup, change):
+    suite = Suite(draw=lambda dice, split: [Case("Own.", setup=setup)], environment=lambda case: Till())
+    with pytest.raises(InputError, match=f"case train-0-0: .*{re.escape(change)}"):
+        run(Author(), task=suite)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_query_has_the_very_setup_that_a_built_in_suite_drew(run, read, name):
+    assert run(Author(), task=name, num_samples=5).ok
+    assert {repr(query["setup"]) for query in read()} == {repr(c.setup) for c in load_suite(name).cases(5, "train")}
+
+
+def test_a_query_keeps_its_setup_though_the_tools_change_it_in_the_check(run, read):
+    class Queue:
+        def __init__(self, case):
+            self.waiting = case.setup["waiting"]
+
+        @action(irreversible=False)
+        def admit(self) -> str:
+            return self.waiting.pop()
+
+    suite = Suite(draw=lambda dice, split: [Case("Own.", setup={"waiting": ["Ann"]})], environment=Queue)
+    texts = "Let the next person come in.", "Who is first in line? Open the door."
+    script = Script(submitted(*({"apis": ["admit"], "query": t} for t in texts)), *[reply(call("admit")), answer()] * 2)
+    assert run(script, task=suite, check=True, num_samples=1, concurrency=1).ok
+    assert [query["setup"] for query in read()] == [{"waiting": ["Ann"]}] * 2
+
+
+def test_a_run_is_stored_under_the_method_that_its_suite_chooses(tmp_path):
+    suite = Suite(
+        draw=lambda dice, split: [Case("Own.")], environment=lambda case: Till(), defaults={"method": "CoT@2"}
+    )
+    done = engine.infer(task=suite, backbone_model=lambda: Script(answer()), local=True, output=tmp_path)
+    assert done.answer("test-0-0") and (tmp_path / "test-0-0_CoT@2.json").exists()
 
 
 class Till:
