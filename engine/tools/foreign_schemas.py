@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.tools.listing import Names
 from engine.tools.references import MAX_DEPTH, References, Schema
-from engine.tools.schema_keywords import BOUNDS, COUNTS, NOTES, kinds_of
+from engine.tools.schema_keywords import BOUNDS, COUNTS, NOTES, compilable, kinds_of
 from engine.tools.schema_parts import TOO_DEEP, Composer, Shape
 
 #: Of one tool, nearest first. In some specs every schema leads to every other, and no prompt would hold them all.
@@ -118,7 +118,7 @@ class Converter:
 def _finished(schema: Schema, as_text: bool) -> Schema:
     """Without OpenAPI's own keywords. `additionalProperties: {}` is spelt `true`, which no reader takes for a no."""
     nullable, hidden = schema.get("nullable"), ("readOnly", "nullable", *["xml"] * (not as_text))
-    schema = _in_order({key: value for key, value in schema.items() if key not in hidden}, _ORDER)
+    schema = _in_order({key: value for key, value in compilable(schema).items() if key not in hidden}, _ORDER)
     if schema.get("additionalProperties") == {}:
         schema["additionalProperties"] = True
     if nullable and schema.keys() & {"$ref", "allOf", "anyOf", "enum", "const"}:

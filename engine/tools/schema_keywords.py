@@ -29,6 +29,10 @@ BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MAX_BOUND, _MAX_COUNT = 10**18, 1 << 31
 _TEXTS = ("format", "contentMediaType", "contentEncoding")
 _COMPOSED = ("$ref", "allOf", "anyOf", "oneOf")
+#: In the order in which they give way, where no grammar holds them together.
+_LIMITS = (("pattern",), ("format",), ("multipleOf",), (*COUNTS, *BOUNDS))
+_OWN_RULES = {"type", "enum", "const"}.union(*_LIMITS)
+_LENIENT = {"x-guidance": {"lenient": True}}
 
 
 def read_keywords(schema: Schema) -> Schema:
@@ -38,9 +42,7 @@ def read_keywords(schema: Schema) -> Schema:
     """
     result: Schema = {}
     unread = _read_type(schema, result) | _read_numbers(schema, result) | _read_choices(schema, result)
-    texts = [schema["description"].strip()] if isinstance(schema.get("description"), str) else []
-    if description := " ".join([*texts, *(f"({key}: {dump(value)})" for key, value in unread.items())]).strip():
-        result["description"] = description[:MAX_DESCRIPTION]
+    result |= _described(schema, unread)
     result |= {key: schema[key] for key in _TEXTS if isinstance(schema.get(key), str)}
     result |= {key: schema[key] for key in ("const", "default", "xml", "contentSchema") if key in schema}
     if isinstance(flag := _unquoted(schema.get("readOnly")), bool):
@@ -55,6 +57,26 @@ def read_keywords(schema: Schema) -> Schema:
     if (example := examples[0] if examples else schema.get("example")) is not None:
         result["examples"] = [example]
     return result | _read_members(schema)
+
+
+def compilable(schema: Schema) -> Schema:
+    """Without the limits that contradict the others or are too intricate beside them. The description names those.
+
+    One schema that has no grammar would leave every tool of a query without one.
+    """
+    unkept: Schema = {}
+    for keys in _LIMITS:
+        own = {key: value for key, value in schema.items() if key not in unkept and key in _OWN_RULES}
+        if own.keys() & keys and len(own.keys() - {"type"}) > 1 and not _has_grammar(json.dumps(own | _LENIENT)):
+            unkept |= {key: own[key] for key in keys if key in own}
+    kept = {key: value for key, value in schema.items() if key not in unkept}
+    return kept | _described(schema, unkept) if unkept else kept
+
+
+def _described(schema: Schema, unkept: Schema) -> Schema:
+    texts = [schema["description"].strip()] if isinstance(schema.get("description"), str) else []
+    description = " ".join([*texts, *(f"({key}: {dump(value)})" for key, value in unkept.items())]).strip()
+    return {"description": description[:MAX_DESCRIPTION]} if description else {}
 
 
 def kinds_of(schema: Schema) -> list[str]:
@@ -143,7 +165,12 @@ def _is_usable(pattern: str) -> bool:
             re.compile(pattern)
     except (re.error, Warning, OverflowError, RecursionError):
         return False
-    return not LLMatcher.validate_grammar("start: %json " + json.dumps({"type": "string", "pattern": pattern}))
+    return _has_grammar(json.dumps({"type": "string", "pattern": pattern}))
+
+
+@lru_cache(4096)
+def _has_grammar(schema: str) -> bool:
+    return not LLMatcher.validate_grammar(f"start: %json {schema}")
 
 
 def combined(parts: Sequence[Schema]) -> Schema:

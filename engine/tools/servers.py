@@ -19,10 +19,12 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _NO_KEY = re.compile(r"|-.*|[01]|true|false|yes|no|on|off|none|basic|bearer|oauth2?", re.IGNORECASE)
 _PUBLIC_HEADER = re.compile(r"accept.*|content-.*|user-agent|.*-(host|version)", re.IGNORECASE)
 
+HEADER_NAME = re.compile(r"[!#$%&'*+.^`|~\w-]+", re.ASCII)
+
 
 def check_headers(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
-        if not re.fullmatch(r"[!#$%&'*+.^`|~\w-]+", name, re.ASCII):
+        if not HEADER_NAME.fullmatch(name):
             raise ValueError("a header's name is not valid")
         if not (value.strip().isascii() and value.strip().isprintable()):
             raise ValueError(f"the header {name} can hold only printable ASCII characters")

@@ -113,6 +113,13 @@ def test_a_path_parameter_without_a_place_is_named(tmp_path, capsys):
     assert "cannot be sent: color of POST /a" in capsys.readouterr().err
 
 
+def test_a_required_header_that_a_model_cannot_set_is_named(tmp_path, capsys):
+    required = {"Authorization": True, "Content-Type": True, "Accept": False, "": False, "X-Berth": True}
+    listed = [{"name": name, "in": "header", "required": flag} for name, flag in required.items()]
+    assert list(offer(tmp_path, spec_of({"parameters": listed})).properties) == ["X-Berth"]
+    assert capsys.readouterr().err.endswith("can set: Authorization of POST /x\n")
+
+
 @pytest.mark.parametrize(
     ("declared", "schema", "value", "sent", "content"),
     [

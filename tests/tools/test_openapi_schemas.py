@@ -85,6 +85,23 @@ def test_keywords_as_people_write_them(tmp_path, written, meant):
     assert offer(tmp_path, spec_with(record(v=written))).properties["v"] == meant
 
 
+@pytest.mark.parametrize(
+    ("kept", "named"),
+    [
+        (TEXT | {"minLength": 112, "maxLength": 1024}, {"pattern": "([0-9a-f]{16})+"}),
+        (TEXT | {"format": "date"}, {"pattern": "YYYY-MM"}),
+        (TEXT | {"enum": ["now"]}, {"format": "date-time"}),
+        (TEXT | {"enum": ["port", "starboard"]}, {"maxLength": 1}),
+        (NUMBER, {"minimum": 5, "maximum": 1}),
+        (array(TEXT), {"minItems": 2, "maxItems": 1}),
+    ],
+)
+def test_limits_that_no_grammar_holds_together_are_named(kept, named):
+    description = " ".join(f"({key}: {json.dumps(value)})" for key, value in named.items())
+    tool = alone(record("v", v={"allOf": [kept, named]}))
+    assert tool.parameters["properties"]["v"] == kept | {"description": description}
+
+
 def pets(pet):
     cat, dog = ({"allOf": [ref("Pet"), record(name, **{name: NUMBER})]} for name in ("lives", "tricks"))
     return {"Pet": record("kind", kind=TEXT) | pet, "Cat": cat, "Dog": dog}

@@ -111,9 +111,13 @@ def _operations(service: Service, document: Document) -> Iterator[tuple[Operatio
         raise InputError(f"{place}: not valid OpenAPI: {one_line(error)}") from None
     except ValueError as error:
         raise InputError(f"{place}: {redact(str(error), service.secrets())}") from None
-    if unplaced := spec.unplaced:
-        more = f" and {len(unplaced) - 3} more" * (len(unplaced) > 3)
-        note(f"{file}: path parameters that are not in their path cannot be sent: {', '.join(unplaced[:3])}{more}")
+    _name(f"{file}: path parameters that are not in their path cannot be sent", spec.unplaced)
+    _name(f"{file}: required headers that only a config's `headers` can set", list(spec.withheld.values()))
+
+
+def _name(cause: str, found: list[str]) -> None:
+    if found:
+        note(f"{cause}: {', '.join(found[:3])}" + f" and {len(found) - 3} more" * (len(found) > 3))
 
 
 def _spec(document: Document) -> Spec:

@@ -15,6 +15,7 @@ from engine.tools.openapi.parts import Arguments, Media, Parameter, RequestBody,
 from engine.tools.openapi.routes import SLOT, Route, Slot, is_json
 from engine.tools.openapi.schemas import RequestComposer
 from engine.tools.references import References, Schema, is_reference
+from engine.tools.servers import HEADER_NAME
 
 READS = ("GET", "HEAD", "QUERY")
 METHODS = ("get", "head", "post", "put", "patch", "delete", "query")
@@ -23,6 +24,7 @@ _RESERVED_HEADER = re.compile(
     r"host|accept|authorization|cookie|connection|upgrade|te|expect|forwarded|content-(type|length|encoding)|"
     r"transfer-encoding|proxy-.*|x-(forwarded|original|rewrite)-.*|x-(http-)?method(-override)?"
 )
+_FILLED_IN = ("host", "connection", "content-type", "content-length")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +49,13 @@ class Operation:
 class Spec:
     """A malformed spec raises ValueError, or a TypeError or AttributeError where a part has the wrong shape.
 
-    `unplaced` names the path parameters so far whose path has no place for them.
+    Of the operations so far, `unplaced` names the path parameters whose path has no place for them, and `withheld`
+    the headers that are asked for, and that neither a model nor the config gives.
     """
 
     def __init__(self, references: References, version: str) -> None:
         self.unplaced: list[str] = []
+        self.withheld: dict[str, str] = {}
         self._document = references.document
         self._follow = references.follow
         composer = RequestComposer(references)
@@ -103,8 +107,12 @@ class Spec:
         path, parameters = self._placed(path, parameters, operation)
         for parameter in parameters:
             place, name = parameter.place, parameter.name.lower()
-            if (place, name) not in fixed and not (place == "header" and _RESERVED_HEADER.fullmatch(name)):
+            if (place, name) in fixed:
+                continue
+            if place != "header" or (HEADER_NAME.fullmatch(name) and not _RESERVED_HEADER.fullmatch(name)):
                 arguments.add(*self._argument(parameter), required=parameter.required or place == "path")
+            elif parameter.required and name not in _FILLED_IN:
+                self.withheld.setdefault(name, f"{parameter.name} of {operation.labels[1]}")
         body = self._bodies.add(RequestBody.model_validate(request_body), arguments) if request_body else None
         route = Route(operation.method, server, path, arguments.slots, body)
         return route, self._converter.parameters({"properties": arguments.schemas, "required": arguments.required})
