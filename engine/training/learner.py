@@ -21,6 +21,7 @@ from engine.models.context import load_config
 from engine.models.local.loading import load_weights
 from engine.models.tokenizer import Tokenizer, loading
 from engine.training.deepspeed_internals import skip_shared_memory_backend
+from engine.training.linear import speed_up_training
 from engine.training.output import CHECKPOINTS
 from engine.training.plan import LearnerPlan
 from engine.training.scoring import LabelScorer
@@ -140,6 +141,8 @@ def _load(plan: LearnerPlan, config: Any, zero: dict[str, Any], dropout: bool) -
         model.activation_checkpointing_enable({"use_reentrant": sharding.is_zero3()})
     if settings.lora:
         model = _with_adapter(plan, model)
+    if dist.get_backend() == "gloo":
+        speed_up_training(model)
     for module in () if dropout else model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
