@@ -1,11 +1,12 @@
 """One reply while it is being written, whoever chooses its tokens: how it fits the context, and when it ends."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from engine.core.errors import ContextOverflow
 from engine.core.model import Tokens, Usage
+from engine.core.scores import Score, ScoredTokens, without_end
 from engine.core.streams import StopFilter, until_stop
 from engine.models.constraint import Constraint
 from engine.models.text import Reasoning, Text, TextRequest
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _MAX_CHARACTERS_PER_TOKEN = 64
 # Tokens that never make a character would be decoded again at every step, so after this many the rest comes whole.
 _MAX_UNTOLD = 64
+#: What OpenAI gives for a token that cannot occur, since JSON has no infinity. It also stands for an unknown chance.
+_LEAST_LOGPROB = -9999.0
 
 
 def _prompt_tokens(request: TextRequest, tokenizer: "Tokenizer", context: int) -> list[int]:
@@ -60,7 +63,8 @@ class Reply:
     """`tokens` holds the prompt and what follows it so far, which starts with `lead`.
 
     `closing` are the tokens that end reasoning which has spent its budget. With `jump`, those that the `constraint`
-    leaves no choice about are added without being asked for.
+    leaves no choice about are added without being asked for. With `spell`, which gives a token's bytes, each token is
+    to be scored, so all are asked for.
     """
 
     @classmethod
@@ -94,12 +98,14 @@ class Reply:
         lead: Sequence[int] = (),
         closing: Sequence[int] = (),
         jump: bool = True,
+        spell: Callable[[int], bytes] | None = None,
     ) -> None:
         reasoning = request.reasoning
         self.tokens = [*prompt, *lead]
         #: The most tokens that there can be, with all the reasoning.
         self.limit = len(prompt) + max_tokens + (reasoning.tokens + len(closing) if reasoning else 0)
         self.constraint = constraint
+        self.spell = spell
         self.cached = 0
         self.done = False
         self._start = len(prompt)
@@ -107,7 +113,7 @@ class Reply:
         self._end = len(prompt) + max_tokens
         self._reasoning = reasoning
         self._closing = closing
-        self._jump = jump
+        self._jump = jump and not spell
         self._decode = decode
         self._end_tokens = end_tokens
         self._stop = () if constraint else request.stop
@@ -116,8 +122,9 @@ class Reply:
         self._held = (request.grammar, len(lead)) if request.on_policy and constraint else (None, 0)
         #: Each chosen token with its log-probability, by its place, if the request asks for them.
         self._chosen: dict[int, tuple[int, float | None]] | None = {} if request.logprobs else None
+        self._scores: list[Score] = []
         self._teller = request.listener and _Teller(request.listener, decode, self._stop, self._start)
-        if constraint and jump:
+        if constraint and self._jump:
             self.tokens += constraint.forced(max_tokens - len(lead) - 1)
 
     def ahead(self) -> tuple[int, tuple[str, ...]]:
@@ -150,6 +157,12 @@ class Reply:
         if self._teller:
             self._teller.tell(self.tokens)
 
+    def score(self, token: int, logprob: float | None, best: Iterable[tuple[int, float]]) -> None:
+        """Note how likely a token was that has been taken, and the `best` that could have come in its place."""
+        if (spell := self.spell) and token not in self._end_tokens:
+            others = tuple(Score(spell(other), _finite(its)) for other, its in best)
+            self._scores.append(Score(spell(token), _finite(logprob), others))
+
     def _follow(self, reasoning: Reasoning) -> None:
         """Keep reasoning to its budget. The reply's own tokens count from where it ends."""
         open, close = reasoning.markers.open, reasoning.markers.close
@@ -180,4 +193,11 @@ class Reply:
         steps = {place: (token, None) for place, token in enumerate(output + closing, self._start)} | self._chosen
         ids, logprobs = zip(*steps.values(), strict=True)
         tokens = Tokens(tuple(self.tokens[: self._start]), ids, logprobs, 0, *self._held)
+        if self.spell:
+            scores = without_end(tuple(self._scores), self._decode(output)[len(text) :])
+            tokens = ScoredTokens(tokens.prompt, ids, logprobs, scores=scores)
         return Text(text, usage, self._cut, tokens=tokens)
+
+
+def _finite(logprob: float | None) -> float:
+    return _LEAST_LOGPROB if logprob is None else max(logprob, _LEAST_LOGPROB)

@@ -33,7 +33,7 @@ class TextRequest:
     """The reply begins with `lead`, and the `grammar` holds after it. Fields of the same name are as in `Request`.
 
     A `verbatim` reply goes on from the prompt's last character. The `listener` may be given the start of the reply's
-    text, piece by piece, on the caller's event loop.
+    text, piece by piece, on the caller's event loop. A `streamable` reply is the same with and without one.
     """
 
     prompt: str
@@ -52,6 +52,7 @@ class TextRequest:
     top_p: float | None = None
     alternatives: int | None = None
     verbatim: bool = False
+    streamable: bool = False
     listener: Callable[[str], object] | None = None
 
 
@@ -67,6 +68,7 @@ def _text_request(request: Request, **fields: Any) -> TextRequest:
         alternatives=request.alternatives,
         weights=request.weights,
         on_policy=request.on_policy,
+        streamable=request.streamable,
         **fields,
     )
 
@@ -211,7 +213,7 @@ class TextModel(Hosted):
             return None
         reasoned = text[: len(text) - len(rest)]
         prompt = asked.prompt + reasoned[len(opened) :]
-        again = replace(asked, prompt=prompt, grammar=grammar, lead=lead, reasoning=None)
+        again = replace(asked, prompt=prompt, grammar=grammar, lead=lead, reasoning=None, streamable=False)
         try:
             repair = await self._backend.generate(again)
         except ContextOverflow:

@@ -46,6 +46,7 @@ class Continuation:
                 session=f"text-{derive_seed(prompt)}",
                 stop=asked.stops,
                 alternatives=asked.logprobs,
+                streamable=True,
                 **asked.sampling(rules.temperature),
             )
             for index, prompt in enumerate(asked.prompts)

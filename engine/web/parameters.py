@@ -124,5 +124,5 @@ def _check_schema(schema: Json, place: str) -> None:
 
 
 def check_scores(model: ModelPlan) -> None:
-    if model.backbone != HUGGING_FACE or model.settings.runtime != "builtin":
-        raise InputError("logprobs: only a local model on the built-in runtime gives them")
+    if model.backbone != HUGGING_FACE:
+        raise InputError("logprobs: only a local model gives them")

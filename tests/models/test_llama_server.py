@@ -16,6 +16,7 @@ from engine.core.model import Message, Request
 from engine.core.tools import ToolSpec, exactly
 from engine.models.loading import build_model
 from engine.models.plan import plan_model
+from engine.models.servers.server import Server
 from engine.models.settings import ModelSettings
 from engine.models.tokenizer import Tokenizer
 from tests.support.runtimes import generate, llama_servers, needs_llama, start_backend, write_gguf
@@ -52,6 +53,28 @@ def test_tokens_and_logprobs_are_the_models_own(backend, settings):
         stopped = generate(backend, PROMPT, 40, stop=(expected[30:42],), logprobs=logprobs)
         assert (stopped.text, stopped.cut, stopped.usage.cached) == (expected[:30], False, stopped.usage.prompt - 1)
     assert None not in stopped.tokens.logprobs
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_stream_comes_in_runs_and_is_the_reply_that_nobody_hears(backend, temperature, monkeypatch):
+    asked, heard, runs, write = {"temperature": temperature, "streamable": True, "logprobs": True}, [], [], Server.write
+    whole = generate(backend, PROMPT, 20, **asked)
+    monkeypatch.setattr(Server, "write", lambda *given: runs.append(given[1].limit) or write(*given))
+    streamed = generate(backend, PROMPT, 20, **asked, listener=lambda text: heard.append((len(runs), text)))
+    assert (streamed.text, streamed.tokens.reply) == (whole.text, whole.tokens.reply)
+    assert "".join(text for _, text in heard) == whole.text.rstrip("\ufffd")
+    assert runs[0] == 8 and heard[0][0] == 1
+
+
+def test_scores_are_the_models_own_and_keep_the_tokens_inside_a_character(backend, settings):
+    logits = plain_model(settings["model_path"])(torch.tensor([tokenizer().encode(PROMPT)])).logits[0, -1].detach()
+    best = logits.log_softmax(0).topk(3)
+    first, *others = generate(backend, PROMPT, grammar='start: "a𝄞"', alternatives=3, logprobs=True).tokens.scores
+    assert first.logprob == pytest.approx(float(logits.log_softmax(0)[tokenizer().encode("a")[0]]), abs=0.01)
+    assert [each.text for each in first.alternatives] == [tokenizer().decode([id]) for id in best.indices.tolist()]
+    assert [each.logprob for each in first.alternatives] == pytest.approx(best.values.tolist(), abs=0.01)
+    assert b"".join(each.spelt for each in others).decode() == "𝄞"
+    assert (others[0].logprob, others[0].alternatives) == (-9999, ())
 
 
 def test_a_retry_samples_by_its_seed(backend):

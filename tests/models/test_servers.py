@@ -28,8 +28,11 @@ from engine.models.text import Reasoning, TextRequest, searches_in
 from tests.support import scripted
 from tests.support.processes import wait_until
 from tests.support.runtimes import StandIn, generate, lives, start_backend
+from tests.support.serving import service
 from tests.support.store import BUCKET
 from tests.support.tiny import save_tiny, tokenizer
+from tests.web.test_api import CALL, said
+from tests.web.test_openai import ASKED, TOOLS, official
 
 END = 2
 both = pytest.mark.parametrize("runtime", ["vllm", "sglang"])
@@ -122,6 +125,54 @@ def test_reasoning_is_closed_at_its_budget_and_the_reply_has_its_own_tokens(prog
     text = generate(backend, max_tokens=4, reasoning=reasoning)
     assert (text.text, text.cut) == (" so so so</think> yes yes yes yes", True)
     assert [sent["max_tokens"] for sent in program.noted("requests")] == [3, 4]
+    program.will(ids(" so") * 99, ids(" yes") * 99)
+    heard = []
+    assert generate(backend, max_tokens=4, reasoning=reasoning, listener=heard.append) == text
+    assert "".join(heard) == text.text
+
+
+@both
+def test_the_api_streams_and_scores_a_reply_while_the_server_writes_it(runtime, program, model):
+    """The server holds its last token back until the client has the call's arguments."""
+    text = f"<think>Tides turn.</think>Let me see.\n{CALL}"
+    program.will([*ids(text), "wait", END])
+    settings = {"backbone_model": "toolllama", "model_path": model, "format": "hermes", **program.settings}
+    built, arguments = build_model(plan_model(ModelSettings.load(settings)), 1), ""
+    asked = {"model": "model", "messages": ASKED, "tools": TOOLS, "logprobs": True, "top_logprobs": 2}
+    try:
+        with service(built, model_name="model", **settings) as client:
+            api = official(client).with_options(timeout=30)
+            with api.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
+                for event in stream:
+                    arguments = getattr(event, "arguments", arguments)
+                    if arguments.endswith("}"):
+                        program.go()
+                streamed = stream.get_final_completion()
+            whole = api.chat.completions.create(**asked)
+    finally:
+        run_to_end(close(built))
+    ours, theirs = streamed.choices[0], whole.choices[0]
+    assert said(ours) == said(theirs) == ("Tides turn.", "Let me see.", [("tide", arguments)], "tool_calls")
+    assert (ours.logprobs, streamed.usage) == (theirs.logprobs, whole.usage)
+    scores, best = ours.logprobs.content, [-0.1, -0.11 if runtime == "vllm" else -9999]
+    assert b"".join(bytes(each.bytes) for each in scores).decode() == text and scores[0].logprob == -0.5
+    likeliest = [(tokenizer().decode([100 + rank]), logprob) for rank, logprob in enumerate(best)]
+    assert all([(other.token, other.logprob) for other in each.top_logprobs] == likeliest for each in scores)
+
+
+def test_a_stream_that_breaks_off_goes_on_from_what_was_heard(program, start):
+    backend = start()
+    for replies, expected in [
+        ([[*ids(" high"), "die"], [*ids(" high tide"), END]], " high tide"),
+        ([[*ids(" high"), "fail"], [*ids(" low water"), END], [*ids(" sea"), END]], " high sea"),
+    ]:
+        program.will(*replies)
+        heard = []
+        assert generate(backend, listener=heard.append).text == "".join(heard) == expected
+    assert program.noted("requests")[-1]["prompt"] == ids("Hello high")
+    program.will(["fail"])
+    with pytest.raises(Outage, match=r"failed 3 times .*no luck for \[key\]"):
+        generate(backend, listener=heard.append)
 
 
 @both

@@ -94,6 +94,9 @@ class StandIn:
         (self._folder / "requests").write_text("")
         (self._folder / "script").write_text(json.dumps({"replies": replies, "start": start}))
 
+    def go(self):
+        (self._folder / "go").touch()
+
     def noted(self, name):
         file = self._folder / name
         return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []

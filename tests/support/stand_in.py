@@ -2,6 +2,7 @@
 
 `python stand_in.py vllm|sglang FOLDER serve ...` refuses a name that is not listed here. It notes its starts and its
 requests in FOLDER, and answers from the `script` there: a list of token ids, a status, "die", "sicken" or "hang".
+Between the ids of a stream, it can "wait" for a file `go` in FOLDER, "fail" with an error event, or "die".
 As vLLM it also notes the `adapters` that it loads and unloads, and dies of a request whose adapter is gone.
 """
 
@@ -11,12 +12,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 RUNTIME, FOLDER = sys.argv[1], Path(sys.argv[2])
 VLLM = RUNTIME == "vllm"
-SWITCHES = "enable-prompt-tokens-details disable-uvicorn-access-log enable-lora" if VLLM else ""
+SWITCHES = (
+    "enable-prompt-tokens-details disable-uvicorn-access-log enable-lora" if VLLM else "incremental-streaming-output"
+)
 VALUED = "host port dtype quantization " + (
     "served-model-name max-model-len hf-overrides tensor-parallel-size distributed-executor-backend max-num-seqs "
     "kv-cache-memory-bytes generation-config structured-outputs-config max-lora-rank lora-modules "
@@ -25,12 +29,15 @@ VALUED = "host port dtype quantization " + (
     else "model-path config device context-length json-model-override-args tp-size max-running-requests "
     "max-total-tokens lora-paths grammar-backend log-level-http"
 )
-FIELDS = "temperature top_k top_p min_p repetition_penalty stop stop_token_ids skip_special_tokens " + (
-    "model prompt max_tokens seed structured_outputs logprobs return_token_ids"
+FIELDS = "temperature top_k top_p min_p repetition_penalty stop stop_token_ids skip_special_tokens stream " + (
+    "model prompt max_tokens seed structured_outputs logprobs return_token_ids return_tokens_as_token_ids "
+    "stream_options"
     if VLLM
-    else "input_ids return_logprob lora_path max_new_tokens sampling_seed ebnf"
+    else "input_ids return_logprob top_logprobs_num lora_path max_new_tokens sampling_seed ebnf"
 )
 CACHE_TOKENS, CACHED = 10_000, 1
+# Both servers write text unescaped, and Python takes this for the end of a line.
+TEXT = "\u2028"
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("command", choices=["serve"])
@@ -43,6 +50,7 @@ for name in VALUED.split():
 flags = parser.parse_args(sys.argv[3:])
 key = os.environ["VLLM_API_KEY"] if VLLM else json.loads(Path(flags.config).read_text())["api-key"]
 sick = []
+USAGE = {"prompt_tokens_details": {"cached_tokens": CACHED} if VLLM and flags.enable_prompt_tokens_details else None}
 given = json.loads(flags.lora_modules) if VLLM and flags.lora_modules else None
 adapters = {given["name"]: given["path"]} if given else {}
 UPDATING = VLLM and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
@@ -58,11 +66,13 @@ def script():
 
 
 def vllm_reply(body, tokens):
-    tokens = tokens[: body["max_tokens"]]
-    logprobs = None if body["logprobs"] is None else {"token_logprobs": [-0.5] * len(tokens)}
-    details = {"cached_tokens": CACHED} if flags.enable_prompt_tokens_details else None
-    choice = {"token_ids": tokens if body["return_token_ids"] else None, "logprobs": logprobs}
-    return {"choices": [choice], "usage": {"prompt_tokens_details": details}}
+    """The chosen token comes before the likeliest, which are the ids from 100 on."""
+    name, logprobs = ("token_id:{}" if body["return_tokens_as_token_ids"] else "word {}").format, None
+    if body["logprobs"] is not None:
+        best = {name(100 + rank): -0.1 - rank / 100 for rank in range(body["logprobs"])}
+        logprobs = {"token_logprobs": [-0.5] * len(tokens), "top_logprobs": [{name(id): -0.5} | best for id in tokens]}
+    choice = {"token_ids": tokens if body["return_token_ids"] else None, "logprobs": logprobs, "text": TEXT}
+    return {"choices": [choice], "usage": None if body["stream"] else USAGE}
 
 
 def rank_of(folder):
@@ -90,9 +100,31 @@ ADAPTER_ROUTES = {f"/v1/{route.__name__}": route for route in (load_lora_adapter
 
 
 def sglang_reply(body, tokens):
-    tokens = tokens[: body["max_new_tokens"]]
     logprobs = {"output_token_logprobs": [[-0.5, token, None] for token in tokens]} if body["return_logprob"] else {}
-    return {"output_ids": tokens, "meta_info": {"cached_tokens": CACHED, **logprobs}}
+    if logprobs and (count := body["top_logprobs_num"]):
+        best = [[None if rank else -0.1, 100 + rank, None] for rank in range(count)]
+        logprobs["output_top_logprobs"] = [best] * len(tokens)
+    return {"text": TEXT, "output_ids": tokens, "meta_info": {"cached_tokens": CACHED, **logprobs}}
+
+
+REPLY, LIMIT = (vllm_reply, "max_tokens") if VLLM else (sglang_reply, "max_new_tokens")
+
+
+def events(body, steps):
+    tokens = []
+    for step in steps:
+        while step == "wait" and not (FOLDER / "go").exists():
+            time.sleep(0.01)
+        if step == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == "fail":
+            yield {"error": {"message": f"no luck for {key}"}}
+            return
+        if isinstance(step, int) and len(tokens) < body[LIMIT]:
+            tokens.append(step)
+            yield REPLY(body, [step] if VLLM or flags.incremental_streaming_output else tokens)
+    if VLLM and body["stream_options"]["include_usage"]:
+        yield {"choices": [], "usage": USAGE}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -131,8 +163,10 @@ class Handler(BaseHTTPRequestHandler):
         elif reply == "hang":
             self.rfile.read(1)
             note("dropped", True)
+        elif isinstance(reply, list) and body["stream"]:
+            self.stream(events(body, reply))
         elif isinstance(reply, list):
-            self.answer(200, (vllm_reply if VLLM else sglang_reply)(body, reply))
+            self.answer(200, REPLY(body, [step for step in reply if isinstance(step, int)][: body[LIMIT]]))
         else:
             sick.extend([True] * (reply == "sicken"))
             self.answer(500 if sick else reply, {"error": {"message": f"no luck for {key}"}})
@@ -142,6 +176,13 @@ class Handler(BaseHTTPRequestHandler):
         if status:
             self.answer(status, {"error": "refused"})
         return not status
+
+    def stream(self, events):
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for event in events:
+            data = f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode()
+            self.wfile.write(b"".join(b"%x\r\n%s\r\n" % (len(half), half) for half in (data[:9], data[9:])))
+        self.wfile.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
 
     def answer(self, status, body):
         data = (body if isinstance(body, str) else json.dumps(body)).encode()

@@ -1,40 +1,23 @@
 """One request in the local runtime: its tokens are chosen from logits, and guesses at them are checked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.core.scores import Score, ScoredTokens, without_end
 from engine.models.local.layout import upload
 from engine.models.local.sampling import NO_TOKEN, Row, Sampler, choose_all
 from engine.models.reply import Reply
 from engine.models.text import Text, TextRequest
 
-#: What OpenAI gives for a token that cannot occur, since JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
-
 
 class Generation(Reply):
-    """With `spell`, which gives a token's bytes, each token is scored. Those of a grammar are then all chosen."""
-
-    def __init__(
-        self,
-        request: TextRequest,
-        prompt: list[int],
-        *,
-        sampler: Sampler,
-        spell: Callable[[int], bytes] | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(request, prompt, jump=not spell, **options)
-        self.spell = spell
+    def __init__(self, request: TextRequest, prompt: list[int], *, sampler: Sampler, **options: Any) -> None:
+        super().__init__(request, prompt, **options)
         self._alternatives = request.alternatives or 0
-        self._scores: list[Score] = []
         self.future: Future[Text] = Future()
         self.weights = request.weights
         #: The last token is always computed, since its logits are needed.
@@ -51,19 +34,10 @@ class Generation(Reply):
         allowed = self.constraint.allowed() if self.constraint else None
         token = self._sampler.choose(logits.numpy(), self.tokens, allowed)
         self.take(token, self._sampler.logprob(logits, token, allowed) if self.wants_logprobs else 0.0)
-        if (spell := self.spell) and token not in self._end_tokens:
-            logprobs = logits.log_softmax(0).clamp(min=_LEAST_LOGPROB)
-            best = logprobs.topk(self._alternatives).indices.tolist()
-            others = tuple(Score(spell(other), float(logprobs[other])) for other in best)
-            self._scores.append(Score(spell(token), float(logprobs[token]), others))
-
-    def result(self) -> Text:
-        text = super().result()
-        if not (self.spell and text.tokens):
-            return text
-        scores = without_end(tuple(self._scores), self._tail(len(self.tokens))[len(text.text) :])
-        tokens = ScoredTokens(text.tokens.prompt, text.tokens.reply, text.tokens.logprobs, scores=scores)
-        return replace(text, tokens=tokens)
+        if self.spell:
+            logprobs = logits.log_softmax(0)
+            best = logprobs.topk(self._alternatives)
+            self.score(token, float(logprobs[token]), zip(best.indices.tolist(), best.values.tolist(), strict=True))
 
     def rows(self, draft: list[int]) -> list[Row]:
         """How to choose after `tokens`, and after each token of `draft` if it proves right."""

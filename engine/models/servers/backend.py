@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, repeat
 from typing import Any
 
@@ -28,6 +30,8 @@ _PROGRAMS: dict[str, type[Program]] = {VLLM: Vllm, SGLANG: Sglang, LLAMA: LlamaS
 _ROPE_FIELDS = ("rope_parameters", "max_position_embeddings")
 #: Tokens to ask for at first where the grammar may refuse any of them. The number doubles while it refuses none.
 _FIRST_RUN = 4
+#: Tokens to ask for at a time where a reply is streamed and its server cannot do that.
+_STREAMED_RUN = 8
 
 
 class ServerBackend:
@@ -68,17 +72,21 @@ class ServerBackend:
             return await self._generate(replace(request, weights=weights))
 
     async def _generate(self, request: TextRequest) -> Text:
-        program = self._program
-        if request.grammar and self._grammars is None:
+        program, scored = self._program, request.alternatives is not None
+        if (request.grammar or scored) and self._grammars is None:
             self._grammars = Grammars(program.tokenizer.hf, program.config.vocab_size, program.end_tokens)
         constraint = self._grammars.start(request.grammar) if request.grammar and self._grammars else None
         sent = request.grammar if program.takes_grammars else None
-        options = {"constraint": constraint, "end_tokens": program.end_tokens, "jump": not sent}
+        spell = self._grammars.spell if scored and self._grammars else None
+        options = {"constraint": constraint, "end_tokens": program.end_tokens, "jump": not sent, "spell": spell}
         reply = Reply.within(program.context, request, program.tokenizer, **options)
         sampling, seeds = sampling_for(request, self._decoding), random.Random(request.seed)
+        # Each run has its own seed, so a sampled reply takes the same runs even if nobody listens.
+        in_runs = not program.streams and (request.listener or (request.streamable and sampling.temperature))
         run, allowed, cached = _FIRST_RUN, None, None
         while not reply.done:
             limit, stop = reply.ahead()
+            limit = min(limit, _STREAMED_RUN) if in_runs else limit
             ask = Ask(
                 tokens=tuple(reply.tokens),
                 limit=min(limit, run) if constraint and not sent else limit,
@@ -88,11 +96,16 @@ class ServerBackend:
                 grammar=sent,
                 allowed=allowed,
                 logprobs=request.logprobs,
+                alternatives=request.alternatives or 0,
+                stream=program.streams and bool(request.listener),
                 weights=request.weights,
             )
-            written = await self._server.write(ask)
+            take = partial(self._take, reply, ask, on_policy=request.on_policy)
+            written = await self._server.write(ask, take)
+            if not written.tokens:
+                raise Outage(f"{self._name} wrote no token")
             cached = written.cached if cached is None else cached
-            refused = self._take(reply, written, on_policy=request.on_policy)
+            refused = take(written, 0)
             # A server's own grammar cannot be taken up again in the middle.
             if (refused and allowed is not None) or (sent and not reply.done):
                 raise Outage(f"{self._name} did not keep to the grammar")
@@ -103,12 +116,17 @@ class ServerBackend:
         reply.cached = cached or 0
         return replace(reply.result(), runner=self._name)
 
-    def _take(self, reply: Reply, written: Written, *, on_policy: bool) -> bool:
-        """Add the tokens for as long as each follows what the reply holds. Says whether the grammar refused one."""
-        if not written.tokens:
-            raise Outage(f"{self._name} wrote no token")
-        logprobs = chain(written.logprobs, repeat(None))
-        for place, token, logprob in zip(count(len(reply.tokens)), written.tokens, logprobs):
+    def _take(self, reply: Reply, ask: Ask, written: Written, first: int, *, on_policy: bool) -> bool:
+        """Add the tokens from the `first` on, for as long as each follows what the reply holds.
+
+        Says whether the grammar refused one.
+        """
+        start = len(ask.tokens)
+        if reply.tokens[start : start + first] != written.tokens[:first]:
+            return False
+        logprobs = chain(written.logprobs[first:], repeat(None))
+        likeliest = chain(written.likeliest[first:], repeat({}))
+        for place, token, logprob, others in zip(count(start + first), written.tokens[first:], logprobs, likeliest):
             if reply.done or reply.tokens[place : place + 1] not in ([], [token]):
                 break
             if place < len(reply.tokens):
@@ -122,6 +140,7 @@ class ServerBackend:
                 reply.take(token, None if forced else logprob)
             except RuntimeError as error:
                 raise Outage(f"{self._name} did not keep to the grammar ({error})") from None
+            reply.score(token, logprob, Counter(others).most_common(ask.alternatives))
         return False
 
     def check_health(self) -> None:

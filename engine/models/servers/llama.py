@@ -29,6 +29,8 @@ _ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL
 class LlamaServer(Program):
     route = "/completion"
     takes_grammars = False
+    # Its stream leaves out every token that ends inside a character.
+    streams = False
 
     def arguments(self) -> list[str]:
         slots = self._slots()
@@ -95,7 +97,7 @@ class LlamaServer(Program):
             "min_p": sampling.min_p,
             "seed": ask.seed,
             "logit_bias": [] if ask.allowed is None else _bias(ask.allowed, sampling.repetition_penalty),
-            "n_probs": int(ask.logprobs),
+            "n_probs": max(ask.alternatives, 1) if ask.logprobs else 0,
             "cache_prompt": True,
             "return_tokens": True,
             "chat_parser": _NO_PARSER,
@@ -105,8 +107,9 @@ class LlamaServer(Program):
     def read(self, reply: Any) -> Written:
         """A token that ends inside a character is not among the probabilities."""
         known = (reply.get("completion_probabilities") or [])[::-1]
-        logprobs = [known.pop()["logprob"] if known and known[-1]["id"] == id else None for id in reply["tokens"]]
-        return Written(reply["tokens"], logprobs, reply["timings"]["cache_n"])
+        steps: list[Any] = [known.pop() if known and known[-1]["id"] == id else {} for id in reply["tokens"]]
+        likeliest = [{each["id"]: each["logprob"] for each in step.get("top_logprobs", ())} for step in steps]
+        return Written(reply["tokens"], [step.get("logprob") for step in steps], likeliest, reply["timings"]["cache_n"])
 
 
 def _bias(allowed: np.ndarray, penalty: float) -> list[tuple[int, int | bool]]:

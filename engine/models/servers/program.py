@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,6 +24,7 @@ class Ask:
     """At most `limit` tokens to follow `tokens`, which may end at a text of `stop`.
 
     A server that `takes_grammars` gets the `grammar`. Any other may be held to the `allowed` ids, which are a mask.
+    With `logprobs`, so many `alternatives` to each token are wanted too. A `stream` is for a server that `streams`.
     """
 
     tokens: Sequence[int]
@@ -34,16 +35,28 @@ class Ask:
     grammar: str | None = None
     allowed: np.ndarray | None = None
     logprobs: bool = False
+    alternatives: int = 0
+    stream: bool = False
     weights: Weights | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Written:
-    """The tokens that a server chose, an end token included. `cached` counts those that it did not read again."""
+    """The tokens that a server chose, an end token included. `cached` counts those that it did not read again.
 
-    tokens: list[int]
-    logprobs: Sequence[float | None]
-    cached: int
+    `likeliest` has, for each token, those that the model thought likeliest there, with their log-probabilities.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
+    likeliest: list[dict[int, float]] = field(default_factory=list)
+    cached: int = 0
+
+    def extend(self, more: "Written") -> None:
+        self.tokens += more.tokens
+        self.logprobs += more.logprobs
+        self.likeliest += more.likeliest
+        self.cached = more.cached or self.cached
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +76,7 @@ class Program(ABC):
 
     route: ClassVar[str]
     takes_grammars: ClassVar[bool] = True
+    streams: ClassVar[bool] = True
 
     settings: ModelSettings
     path: str
@@ -95,7 +109,8 @@ class Program(ABC):
     def body(self, ask: Ask) -> dict[str, Any]: ...
 
     @abstractmethod
-    def read(self, reply: Any) -> Written: ...
+    def read(self, reply: Any) -> Written:
+        """Read a whole reply, or one event of a stream."""
 
     @property
     def cache_bytes(self) -> int | None:

@@ -1,7 +1,10 @@
 """Keep a server running, and send it requests from any event loop."""
 
 import asyncio
+import json
+import re
 import threading
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -20,6 +23,10 @@ TRIES = 3
 CHECK_SECONDS = 10.0
 # A GPU's memory is not free at once when its process has ended.
 RESTART_SECONDS = 5.0
+_ERROR = re.compile(rb'\{\s*"error"')
+
+#: Takes what one try has written so far, and the number of its tokens that it has been given before.
+Hear = Callable[[Written, int], object]
 
 
 class Server:
@@ -83,25 +90,28 @@ class Server:
         if (serving := self._serving).done() and (error := serving.exception()):
             raise Outage(str(error))
 
-    async def write(self, ask: Ask) -> Written:
-        """Cancelling the call closes its connection, at which each of the servers drops the request."""
-        return await retrying(partial(self._send, ask), TRIES - 1)
+    async def write(self, ask: Ask, hear: Hear) -> Written:
+        """A stream is given to `hear` as it grows, and from its start again if the request has to be sent again.
 
-    async def _send(self, ask: Ask, attempt: int) -> Written:
+        Cancelling the call closes its connection, at which each of the servers drops the request.
+        """
+        return await retrying(partial(self._send, ask, hear), TRIES - 1)
+
+    async def _send(self, ask: Ask, hear: Hear, attempt: int) -> Written:
         self.check_health()
         process, timeout = await asyncio.wrap_future(self._serving), self._program.settings.request_timeout
         # A client's connections belong to one event loop, and on loopback a new one costs next to nothing.
         async with httpx.AsyncClient(**process.client_options(timeout)) as client:
             try:
                 refusal = ask.weights and await self.adapters.load(ask.weights, process)
-                reply = refusal or await client.post(self._program.route, json=self._program.body(ask))
+                reply = refusal or await self._post(client, ask, hear)
             except httpx.TimeoutException:
                 raise Outage(f"{self._name} gave no reply in {timeout:g} s; raise --request_timeout") from None
             except httpx.HTTPError as error:
                 failure = one_line(error)
             else:
-                if reply.is_success:
-                    return self._read(reply)
+                if isinstance(reply, Written):
+                    return reply
                 failure = f"status {reply.status_code}: {process.without_key(' '.join(reply.text.split()))[:MAX_CAUSE]}"
                 if not reply.is_server_error:
                     raise Outage(f"{self._name} refused a request with {failure}")
@@ -110,9 +120,24 @@ class Server:
                 await asyncio.to_thread(self._retire, process)
         raise TryAgain(Outage(f"{self._name} failed {TRIES} times during one request, at last with {failure}"))
 
-    def _read(self, reply: httpx.Response) -> Written:
+    async def _post(self, client: httpx.AsyncClient, ask: Ask, hear: Hear) -> Written | httpx.Response:
+        """What was written, or else the failure. One in the middle of a stream counts as status 500."""
+        async with client.stream("POST", self._program.route, json=self._program.body(ask)) as reply:
+            if not (ask.stream and reply.is_success):
+                await reply.aread()
+                return self._read(reply.content) if reply.is_success else reply
+            written = Written()
+            async for event in _events(reply):
+                if _ERROR.match(event):
+                    return httpx.Response(500, content=event)
+                heard = len(written.tokens)
+                written.extend(self._read(event))
+                hear(written, heard)
+            return written
+
+    def _read(self, reply: bytes) -> Written:
         try:
-            return self._program.read(reply.json())
+            return self._program.read(json.loads(reply))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Outage(f"{self._name} gave a reply of an unknown shape ({one_line(error)})") from None
 
@@ -122,6 +147,16 @@ class Server:
         self._process.stop()
         self._thread.join()
         self.adapters.close()
+
+
+async def _events(reply: httpx.Response) -> AsyncIterator[bytes]:
+    """The data of server-sent events. httpx's own lines would also end at a U+2028 in the model's text."""
+    rest = b""
+    async for chunk in reply.aiter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                yield data
 
 
 async def _is_healthy(client: httpx.AsyncClient) -> bool:

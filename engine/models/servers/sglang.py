@@ -1,6 +1,7 @@
 """`sglang serve`, through its own route for generation. Written from the source of SGLang 1.0."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class Sglang(Program):
             max_total_tokens=self.cache_bytes and max(self.cache_bytes // self.bytes_per_token, 1),
             lora_paths=self.lora_path and f"{ADAPTER}={self.lora_path}",
             grammar_backend="llguidance",
+            # Each event of a stream would otherwise repeat all those before it.
+            incremental_streaming_output=True,
             log_level_http="warning",
         )
         return ["serve", *model]
@@ -65,10 +68,15 @@ class Sglang(Program):
             "input_ids": ask.tokens,
             "sampling_params": sampling,
             "return_logprob": ask.logprobs,
+            "top_logprobs_num": ask.alternatives,
             "lora_path": adapter,
+            "stream": ask.stream,
         }
 
     def read(self, reply: Any) -> Written:
         about = reply["meta_info"]
         logprobs = [logprob for logprob, *_ in about.get("output_token_logprobs") or ()]
-        return Written(list(reply["output_ids"]), logprobs, about.get("cached_tokens") or 0)
+        # JSON has no infinity, so a token that a grammar rules out comes with a null.
+        steps = about.get("output_top_logprobs") or ()
+        likeliest = [{token: -math.inf if its is None else its for its, token, _ in step or ()} for step in steps]
+        return Written(list(reply["output_ids"]), logprobs, likeliest, about.get("cached_tokens") or 0)

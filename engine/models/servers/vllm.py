@@ -72,15 +72,25 @@ class Vllm(Program):
             "stop_token_ids": self.end_tokens,
             "skip_special_tokens": False,
             "structured_outputs": {"grammar": ask.grammar} if ask.grammar else None,
-            # The number of alternatives beside the chosen token.
-            "logprobs": 0 if ask.logprobs else None,
+            "logprobs": ask.alternatives if ask.logprobs else None,
             "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "stream": ask.stream,
+            "stream_options": {"include_usage": True} if ask.stream else None,
         }
 
     def read(self, reply: Any) -> Written:
-        choice, details = reply["choices"][0], reply["usage"].get("prompt_tokens_details") or {}
-        logprobs = choice["logprobs"]["token_logprobs"] if choice.get("logprobs") else ()
-        return Written(list(choice["token_ids"]), logprobs, details.get("cached_tokens") or 0)
+        """A stream has its usage in a last event, which has no choice."""
+        cached = ((reply.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        if not reply["choices"]:
+            return Written(cached=cached)
+        choice = reply["choices"][0]
+        scores = choice.get("logprobs") or {}
+        likeliest = [
+            {int(name.removeprefix("token_id:")): logprob for name, logprob in (step or {}).items()}
+            for step in scores.get("top_logprobs", ())
+        ]
+        return Written(list(choice["token_ids"]), scores.get("token_logprobs", []), likeliest, cached)
 
 
 def adapter_rank(path: str) -> int:
