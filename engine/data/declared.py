@@ -11,6 +11,8 @@ from typing import Any
 from engine.core.chat import read_schemas
 from engine.core.literals import Json, dump, literal_end, read_literal
 from engine.core.tools import FINISH, ToolSpec
+from engine.tools.foreign_schemas import Converter
+from engine.tools.references import References, is_reference
 
 _MAX_TYPE_LENGTH = 500
 _SCHEMA_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
@@ -29,12 +31,14 @@ _REMARK = re.compile(r",\s*+(?:optional\b|default\b\s*+=?(?P<default>.*))", re.I
 _KEPT_NULLS = ("default", "const", "example", "examples")
 _GAP = re.compile(r"(?:[\s,]|\\n)*+")
 _SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?])(?=[\sA-Z])")
+_SPELT_BREAK = re.compile(r"\\n(?=</?tool)|(?<=</tools>)\\n")
 _ABOUT_CALLS = re.compile(
     r"</?tool(?:s|_call|_response)>|function.calling AI|call one or more functions|values to plug|\A# Tools\s*\Z"
     r"|\"required\": \[\"name\", \"arguments\"\]|(?:pydantic|json) .{0,40}schema for each"
     r"|\(params_name|return the function call|(?:no|not include any) other text",
     re.IGNORECASE,
 )
+_GLAIVE = re.compile(r"(.*?) with access to the following functions\. Use them if required -\s*+(?=\{)", re.DOTALL)
 _ASKS_FOR_BRACKETS = re.compile(
     r"(?=.*?\[func\w*\(params_name)(.*?)Here is a list of functions in JSON format that you can invoke.\s*+(?=\[)",
     re.DOTALL,
@@ -65,10 +69,13 @@ def split_system(text: str) -> tuple[str, str]:
 
     The model's own format lists the tools again, and may ask for calls in another form. Raises ValueError.
     """
+    if found := _GLAIVE.match(text):
+        tools, end = text[found.end() :], text.rindex("}") + 1 - found.end()
+        return f"{found[1]}.{tools[end:].rstrip()}", tools[:end]
     if found := _ASKS_FOR_BRACKETS.match(text):
         end = literal_end(text, found.end())
         block = found[1], text[found.end() : end], text[end:].removeprefix(".")
-    elif tagged := _block(text, "tools"):
+    elif tagged := _block(_SPELT_BREAK.sub("\n", text), "tools"):
         block = tagged
     else:
         return text, ""
@@ -137,7 +144,7 @@ def _read_tool(text: str) -> ToolSpec:
     record = read_literal(text) if text.startswith("{") else {}
     record = without_nulls(record) if is_padded(record) else record
     function = record["function"] if isinstance(record.get("function"), dict) else record
-    parameters = function.get("parameters") or function.get("input_schema") or function.get("inputSchema") or {}
+    parameters = next(filter(None, map(function.get, ("parameters", "input_schema", "inputSchema", "arguments"))), {})
     parameters = read_literal(parameters) if isinstance(parameters, str) else parameters
     if isinstance(parameters, dict) and parameters and not isinstance(parameters.get("type"), str):
         parameters = _object(parameters, function.get("required"))
@@ -153,6 +160,8 @@ def _read_tool(text: str) -> ToolSpec:
 
 def _object(parameters: Json, required: Any) -> Json:
     """The schema for parameters that have no `type`: a schema that lacks it, or xLAM's bare properties."""
+    if is_reference(parameters) or any(isinstance(parameters.get(key), list) for key in ("allOf", "anyOf", "oneOf")):
+        return Converter(References(parameters)).parameters(parameters)
     inner = parameters.get("properties")
     if isinstance(inner, dict) and all(isinstance(each, dict) for each in inner.values()):
         return {"type": "object", **parameters}

@@ -1,5 +1,6 @@
 """Read one record of a data set as a conversation, whichever of the common layouts it has."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,11 @@ from engine.core.literals import Json, encodable
 from engine.core.model import Message
 from engine.core.tools import ToolSpec
 from engine.data.declared import asks_for_brackets, is_padded, listed, read_tool, split_system, without_nulls
+from engine.data.notations import glaive_turns
 from engine.data.turns import Turns, Unreadable, failing, first, objects, role_of, texts_of
+
+#: Glaive has this before its system text.
+_LABEL = re.compile(r"\A\s*+SYSTEM:\s*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,12 +53,12 @@ def read_chat(record: Any, named: Mapping[str, ToolSpec]) -> Chat:
         system = "\n".join(dict.fromkeys(filter(None, (texts_of(text)[0] for text in texts))))
     with failing("its tools cannot be read"):
         brackets = asks_for_brackets(system)
-        system, tools = _tools(record, system, named)
+        system, tools = _tools([record, *opening], _LABEL.sub("", system), named)
     start, by_name = len(opening), {tool.name: tool for tool in tools}
-    reader = Turns(by_name, turns, start, given, brackets)
+    reader = Turns(by_name, turns, start, given, brackets=brackets)
     chat = Chat(system=system, messages=tuple(reader.messages), tools=tools, learned=tuple(reader.learned))
     if other is not None:
-        return _preference(chat, Turns(by_name, other, start, len(other), brackets).messages)
+        return _preference(chat, Turns(by_name, other, start, given, brackets=brackets, rejected=True).messages)
     if not chat.learned:
         raise Unreadable("it has no reply to learn from")
     return chat
@@ -84,15 +89,19 @@ def _turns(record: Json) -> tuple[list[Any], int, list[Any] | None]:
         return [*(prompt or whole), *completion], len(prompt or whole), None
     if whole:
         return whole, 0, None
+    if chat := record.get("chat"):
+        return glaive_turns(chat) if isinstance(chat, str) else objects(chat), 0, None
     if prompt and record.get("answers") is not None:
         return [*prompt, {"role": "assistant", "tool_calls": record["answers"]}], 0, None
     raise Unreadable("it has no messages, conversations, prompt with completion, or query with answers")
 
 
-def _tools(record: Json, system: str, named: Mapping[str, ToolSpec]) -> tuple[str, tuple[ToolSpec, ...]]:
+def _tools(holders: list[Json], system: str, named: Mapping[str, ToolSpec]) -> tuple[str, tuple[ToolSpec, ...]]:
+    """The `holders` are the record and its system turns."""
     system, declared = split_system(system)
+    own = (objects(first(each, "tools", "functions", "available_tools")) for each in holders)
     found: dict[str, ToolSpec] = {}
-    for each in objects(first(record, "tools", "functions")) or listed(declared):
+    for each in next(filter(None, own), None) or listed(declared):
         if isinstance(each, str) and each not in named:
             raise ValueError(f"no source of tools gives {each[:80]}")
         tool = named[each] if isinstance(each, str) else read_tool(each)

@@ -11,7 +11,8 @@ from engine.tools.settings import SourceSettings
 class PreprocessSettings(SourceSettings, PromptSettings, SuiteSettings):
     tool_data_dir: Texts = described("folders of answer files, ours or ToolBench's: paths or URIs", [])
     data_path: Annotated[list[LocalPath], ONE_OR_MANY] = described(
-        "data sets in OpenAI's, TRL's, ShareGPT's, xLAM's, Hermes's or ToolACE's layout: JSON, JSON Lines or Parquet",
+        "data sets in OpenAI's, TRL's, ShareGPT's, xLAM's, Hermes's, Glaive's or ToolACE's layout: "
+        "JSON, JSON Lines or Parquet",
         [],
     )
     output_file: PathText | None = described("the training file to write")

@@ -1,6 +1,6 @@
 """Read the turns of a data set's conversation as messages.
 
-OpenAI's, TRL's, ShareGPT's, Hermes's and ToolACE's mostly differ in their names for things, so one reader takes all.
+The layouts mostly differ in their names for things, so one reader takes all.
 """
 
 import json
@@ -15,9 +15,8 @@ from engine.core.literals import Json, dump, read_literal
 from engine.core.model import Call, Message
 from engine.core.tools import ToolSpec
 from engine.data.declared import listed, unpadded
-from engine.formats.arguments import Cursor, Keywords
+from engine.data.notations import GLAIVE_END, read_text_calls, unquoted_arguments, with_breaks
 from engine.formats.base import read_call, split_reasoning
-from engine.formats.dialects import HERMES
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -29,11 +28,8 @@ _ROLES = {
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text", "refusal"), ("thinking", "reasoning")
 #: Every chat template takes an id of this shape.
 _ID = re.compile(r"[A-Za-z0-9]{9}")
-# Hermes's own data has a backslash and an n where it means a line break.
-_SPELT_BREAK = re.compile(r"(?<=<tool_call>)\\n|\\n(?=</tool_call>)")
 _RESULT = "<tool_response>"
-# ToolACE's names may have spaces, and brackets of their own.
-_CALLED = re.compile(r"""[^\n="\[\]]{1,200}?(?=\((?:\)|[^\s=()]{1,200}+\s*+=))""")
+_OBJECTS = re.compile(r"[\s\[]*+\{")
 _MAX_CALLS = 1024
 
 
@@ -68,9 +64,15 @@ def objects(value: Any) -> list[Any]:
 def role_of(turn: Any) -> str:
     name = first(turn, "role", "from") if isinstance(turn, dict) else None
     name = name.strip().lower() if isinstance(name, str) else ""
-    if name not in _ROLES:
+    if not (role := _ROLES.get(re.sub("[- ]", "_", name))):
         raise Unreadable("a turn has no known role", name[:80])
-    return _ROLES[name]
+    return role
+
+
+def _is_learned(turn: Json) -> bool:
+    """Each trainer has its own mark for a reply that is only context."""
+    weight = first(turn, "weight", "loss_weight", "loss", "train", "training")
+    return str(weight).lower() not in ("0", "0.0", "false") and turn.get("masked") is not True
 
 
 def texts_of(content: Any, *, data: bool = False) -> tuple[str, str]:
@@ -86,29 +88,37 @@ def texts_of(content: Any, *, data: bool = False) -> tuple[str, str]:
             return said, "".join(text or "" for kind, text in texts if kind in _REASONING_PARTS)
     if data or isinstance(content, int | float):
         return dump(content), ""
-    raise Unreadable("it holds more than text")
+    other = next((kind for kind in kinds if kind not in _TEXT_PARTS + _REASONING_PARTS), None)
+    raise Unreadable("it holds more than text", f"a part of the type {str(other)[:80]}" if other else "")
 
 
 class Turns:
     """Reads `turns` from `start` into `messages`. The replies among the first `given` turns are not `learned`.
 
-    With `brackets`, calls and results are written as ToolACE writes them.
+    With `brackets`, calls and results are written as ToolACE writes them. A `rejected` conversation may show a
+    malformed call, as may any reply that is not learned.
     """
 
     def __init__(
-        self, tools: Mapping[str, ToolSpec], turns: Sequence[Any], start: int, given: int, brackets: bool
+        self,
+        tools: Mapping[str, ToolSpec],
+        turns: Sequence[Any],
+        start: int,
+        given: int,
+        *,
+        brackets: bool,
+        rejected: bool = False,
     ) -> None:
         self.messages: list[Message] = []
         self.learned: list[int] = []
-        self._tools, self._ids, self._brackets = tools, set[str](), brackets
+        self._tools, self._ids, self._brackets, self._rejected = tools, dict[str, int](), brackets, rejected
         #: The calls of the last reply that have no result yet, each with the id that the record gave it.
         self._waiting: list[tuple[str, Call]] = []
         for index, turn in enumerate(turns[start:], start):
             role, content = role_of(turn), first(turn, "content", "value", "refusal")
             with failing("a turn cannot be read", f"turn {index + 1}: "):
                 if role in ("assistant", "calls"):
-                    weight = first(turn, "weight", "loss_weight", "loss", "train")
-                    self._reply(turn, content, role == "calls", index >= given and weight not in (0, "0", "0.0"))
+                    self._reply(turn, content, role == "calls", index >= given and _is_learned(turn))
                     continue
                 content = turn.get("content") if content is None and role == "tool" else content
                 text = texts_of(content, data=role == "tool")[0]
@@ -123,25 +133,25 @@ class Turns:
         text, reasoning = texts_of(content, data=only_calls)
         if (split := split_reasoning(text))[1] not in (None, text):
             reasoning, text = split[0] or "", (split[1] or "").lstrip()
+        if text.rstrip().endswith(GLAIVE_END):
+            text = text.rstrip().removesuffix(GLAIVE_END).rstrip()
         calls = [self._call(entry) for entry in objects(first(turn, "tool_calls", "function_call", "function_calls"))]
-        if not calls and "<tool_call>" in text:
+        if not calls and not (only_calls and _OBJECTS.match(text)):
             try:
-                tagged = HERMES.read(_SPELT_BREAK.sub("\n", text), ())
+                if written := read_text_calls(text, self._tools, brackets=self._brackets):
+                    text, calls = written.content or "", list(written.calls)
             except ValueError:
-                # A reply that is not trained on may show a malformed call.
-                if learned:
+                if learned and not self._rejected:
                     raise
-            else:
-                text, calls = tagged.content or "", list(tagged.calls)
-        elif not calls and self._brackets and (calls := _bracketed(text)):
-            text = ""
-        elif not calls and only_calls:
-            text, calls = "", [self._call(entry) for entry in listed(text)]
+        if not calls and only_calls:
+            text, calls = "", [self._call(entry) for entry in listed(unquoted_arguments(text))]
         reasoning = texts_of(first(turn, "reasoning_content", "reasoning", "thinking"))[0] or reasoning
         reply = Message("assistant", text or (None if calls else ""), reasoning=reasoning or None)
-        if only_calls and self.messages and (last := self.messages[-1]).role == "assistant":
-            # ShareGPT gives a reply's text and each of its calls a turn of their own.
-            learned = learned and self.learned[-1:] == [len(self.messages) - 1]
+        last_learned = self.learned[-1:] == [len(self.messages) - 1]
+        goes_on = only_calls or (calls and learned == last_learned)
+        if goes_on and self.messages and (last := self.messages[-1]).role == "assistant":
+            # A reply's text and each of its calls may have a turn of their own. That text is no answer.
+            learned = learned and last_learned
             self.learned = [place for place in self.learned if place != len(self.messages) - 1]
             said = "\n".join(filter(None, (last.content, text))) or None
             reply = replace(self.messages.pop(), content=said, reasoning=last.reasoning or reply.reasoning)
@@ -173,14 +183,16 @@ class Turns:
         number = len(self._ids)
         while given in self._ids or not _ID.fullmatch(given):
             given = f"call{(number := number + 1):05}"
-        self._ids.add(given)
+        self._ids[given] = len(self._ids)
         return given
 
     def _results(self, turn: Json, text: str, *, last: bool) -> None:
         """One turn may hold several: Hermes has tags around each, and ShareGPT and ToolACE a JSON list."""
         given, name, bodies = _id(first(turn, "tool_call_id", "call_id")), turn.get("name"), [text]
         if tagged := not given and text.lstrip().startswith(_RESULT):
-            bodies = [part.strip().removesuffix("</tool_response>").strip() for part in text.split(_RESULT)[1:]]
+            bodies = [
+                part.strip().removesuffix("</tool_response>").strip() for part in with_breaks(text).split(_RESULT)[1:]
+            ]
         elif last and (self._brackets or len(self._waiting) > 1) and not (given or name):
             with suppress(ValueError):
                 if isinstance(values := read_literal(text), list) and len(values) == len(self._waiting):
@@ -191,7 +203,14 @@ class Turns:
                 value = read_literal(body) if tagged or self._brackets else None
                 if isinstance(value, dict) and value.keys() - {"tool_call_id"} == {"name", key}:
                     called, body = value["name"], _as_text(value[key])
-            self.messages.append(Message("tool", body, answers=self._answered(given, called)))
+            self._add_result(body, self._answered(given, called))
+
+    def _add_result(self, body: str, call: Call) -> None:
+        """Results go in the order of their calls, since most chat templates show nothing else that links the two."""
+        place = len(self.messages)
+        while (earlier := self.messages[place - 1].answers) and self._ids[earlier.id] > self._ids[call.id]:
+            place -= 1
+        self.messages.insert(place, Message("tool", body, answers=call))
 
     def _answered(self, given: str, name: Any) -> Call:
         """The call with this id. Where ids are missing or repeated, the first that waits, and by name if one fits."""
@@ -200,16 +219,6 @@ class Turns:
             raise Unreadable("a result answers no call", given[:80])
         self._waiting.remove(found := next((each for each in fitting if each[1].name == name), fitting[0]))
         return found[1]
-
-
-def _bracketed(text: str) -> list[Call]:
-    """The calls of `[Tide Times(port="Oban"), …]`, and none for prose. Raises ValueError for a broken list."""
-    cursor, calls = Cursor(text), list[Call]()
-    while cursor.take("," if calls else "[") and (name := cursor.match(_CALLED)):
-        calls.append(Call(name[0].strip(), dump(Keywords().read(cursor, {}))))
-    if calls and not (cursor.take("]") and cursor.at_end):
-        raise ValueError("expected a list of calls, and no other text")
-    return calls
 
 
 def _id(value: Any) -> str:

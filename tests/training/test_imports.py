@@ -105,6 +105,16 @@ def test_a_row_gains_nothing_from_its_neighbours_in_arrow(imported, tmp_path):
         ]},
         plain([ASK, says("model", "".join(f"<tool_call>\\n{each}\\n</tool_call>" for each in (TIDE, DEPTH))),
             says("human", "<tool_response>06:10</tool_response>\n<tool_response>7 m</tool_response>"), TOLD]),
+        plain([ASK, says("gpt", "".join(f"<tool_call>\\n{each}\\n</tool_call>\\n" for each in (TIDE, DEPTH))),
+            *(says("tool", f"<tool_response>\\n{text}\\n</tool_response>\\n") for text in ("06:10", "7 m")), TOLD]),
+        *(plain([ASK, says("assistant", text), *PARALLEL[2:]]) for text in (
+            json.dumps([TIDE, DEPTH]),
+            f"<TOOLCALL>{json.dumps([TIDE, DEPTH])}</TOOLCALL>",
+            '[tide(port="Tromsø"), depth(berths=[1, 2])]',
+        )),
+        plain([*PARALLEL[:2], PARALLEL[3], PARALLEL[2], TOLD]),
+        plain([ASK, calls(TIDE), calls(DEPTH, first=2), *PARALLEL[2:]]),
+        {"messages": [says("system", "", functions=json.dumps(TOOLS)), *PARALLEL]},
     ],
 )  # fmt: skip
 def test_other_spellings_of_calls_and_results(imported, record):
@@ -139,6 +149,50 @@ def test_toolace_s_names_may_have_spaces_and_its_prose_brackets(imported):
     )
 
 
+def test_toolace_s_calls_are_never_learned_as_prose(imported):
+    def record(reply):
+        made = layouts.toolace([ASK, says("assistant", reply)])
+        return made | {"system": made["system"].replace('"tide"', '"[UK] Tide"').replace('"port"', '"Port (name)"')}
+
+    replies = '[[UK] Tide(Port (name)="Oban")]', "Sure. [depth(berths=[1])]", "depth(berths=[1])", "[depth([1])]"
+    summary, [(_, call)] = imported(*map(record, replies))
+    assert '{"name": "[UK] Tide", "arguments": {"Port (name)": "Oban"}}' in call
+    assert summary.dropped_trees == {"a turn cannot be read": 3}
+
+
+@pytest.mark.parametrize("port", ["L'Orient", r"L\'Orient"])
+def test_glaive_s_text_and_its_copies_in_sharegpt(imported, port):
+    system = "SYSTEM: You are a pilot with access to the following functions. Use them if required -\n"
+    system += "".join(json.dumps(each["function"], indent=4) + "\n\n" for each in TOOLS)
+    call = f"""{{"name": "tide", "arguments": '{{"port": "{port}"}}'}}"""
+    turns = [
+        ("USER", "High tide?"),
+        ("ASSISTANT", "Wait. <|endoftext|>"),
+        ("ASSISTANT", f"<functioncall> {call} <|endoftext|>"),
+        ("FUNCTION RESPONSE", "06:10"),
+        ("ASSISTANT", "At 06:10. <|endoftext|>"),
+    ]
+    copy = [says(role.lower().replace(" ", "-"), text) for role, text in turns]
+    made = calls(TIDE | {"arguments": {"port": "L'Orient"}}, text="Wait.")
+    rows = imported(plain([says("system", "You are a pilot."), ASK, made, result(1, TIDE, "06:10"), TOLD]))[1]
+    assert imported({"system": system, "chat": "".join(f"{role}: {text}\n\n\n" for role, text in turns)})[1] == rows
+    assert imported({"conversations": [says("system", system), *copy]})[1] == rows
+    assert imported({"system": system, "messages": [*copy[:2], says("function-call", call), *copy[3:]]})[1] == rows
+
+
+def test_a_text_just_before_a_call_is_no_answer(imported):
+    wait = says("assistant", "Wait.")
+    assert imported(plain([ASK, wait, calls(TIDE)]))[1] == imported(plain([ASK, calls(TIDE, text="Wait.")]))[1]
+    [row] = imported(plain([ASK, wait | {"weight": 0}, calls(TIDE)]))[1]
+    pair = {"prompt": [ASK, wait], "chosen": [calls(TIDE)], "rejected": [calls(DEPTH)], "tools": TOOLS}
+    assert "Wait." in row[0] and imported(pair)[1][0][:2] == row
+
+
+def test_parameters_may_be_a_reference():
+    schema = TOOLS[0]["function"]["parameters"]
+    assert read_tool({"name": "f", "parameters": {"$ref": "#/$defs/A", "$defs": {"A": schema}}}).parameters == schema
+
+
 def test_a_result_s_name_is_not_that_of_the_next(imported):
     bodies = '{"name": "tide", "content": "a"}', "b", "c"
     tagged = says("tool", "".join(f"<tool_response>{body}</tool_response>" for body in bodies))
@@ -156,7 +210,8 @@ def test_calls_and_parameters_under_other_keys_are_not_lost(imported):
 def test_a_prompt_and_a_reply_of_weight_0_are_shown_and_not_learned(imported):
     rows = imported(plain(MESSAGES))[1]
     assert imported({"prompt": MESSAGES[:6], "completion": MESSAGES[6:], "tools": TOOLS})[1] == rows[2:]
-    assert imported(plain([*MESSAGES[:2], MESSAGES[2] | {"weight": 0}, *MESSAGES[3:]]))[1] == rows[1:]
+    for mark in ({"weight": 0}, {"training": False}, {"masked": True}):
+        assert imported(plain([*MESSAGES[:2], MESSAGES[2] | mark, *MESSAGES[3:]]))[1] == rows[1:]
 
 
 @pytest.mark.parametrize(
