@@ -144,7 +144,9 @@ def _read_tool(text: str) -> ToolSpec:
     record = read_literal(text) if text.startswith("{") else {}
     record = without_nulls(record) if is_padded(record) else record
     function = record["function"] if isinstance(record.get("function"), dict) else record
-    parameters = next(filter(None, map(function.get, ("parameters", "input_schema", "inputSchema", "arguments"))), {})
+    parameters: Any = next(
+        filter(None, map(function.get, ("parameters", "input_schema", "inputSchema", "arguments"))), {}
+    )
     parameters = read_literal(parameters) if isinstance(parameters, str) else parameters
     if isinstance(parameters, dict) and parameters and not isinstance(parameters.get("type"), str):
         parameters = _object(parameters, function.get("required"))

@@ -113,6 +113,19 @@ def toolace(messages):
     return {"system": system, "conversations": turns}
 
 
+def glaive(messages):
+    def turn(message):
+        text = message["content"]
+        for each in functions(message):
+            text = f"""<functioncall> {{"name": "{each["name"]}", "arguments": '{json.dumps(each["arguments"])}'}}"""
+        forms = {"user": "USER: {}", "assistant": "ASSISTANT: {} <|endoftext|>", "tool": "FUNCTION RESPONSE: {}"}
+        return forms[message["role"]].format(text) + "\n\n\n"
+
+    system = f"SYSTEM: {messages[0]['content'][:-1]} with access to the following functions. Use them if required -\n"
+    system += "".join(json.dumps(each["function"], indent=4) + "\n\n" for each in TOOLS)
+    return {"system": system, "chat": "".join(map(turn, messages[1:]))}
+
+
 def xlam(messages):
     tools = [
         each["function"] | {"parameters": {name: {"type": kind, "description": text}}}

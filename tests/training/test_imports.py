@@ -18,7 +18,7 @@ from tests.support.templates import family
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 LAYOUTS = [layouts.openai, layouts.sharegpt, layouts.hermes, layouts.toolace]
-SEQUENTIAL = [(layout, MESSAGES) for layout in (*LAYOUTS, layouts.legacy)]
+SEQUENTIAL = [(layout, MESSAGES) for layout in (*LAYOUTS, layouts.legacy, layouts.glaive)]
 AT_ONCE = [(layout, PARALLEL) for layout in LAYOUTS]
 
 
@@ -162,8 +162,7 @@ def test_toolace_s_calls_are_never_learned_as_prose(imported):
 
 @pytest.mark.parametrize("port", ["L'Orient", r"L\'Orient"])
 def test_glaive_s_text_and_its_copies_in_sharegpt(imported, port):
-    system = "SYSTEM: You are a pilot with access to the following functions. Use them if required -\n"
-    system += "".join(json.dumps(each["function"], indent=4) + "\n\n" for each in TOOLS)
+    system = layouts.glaive(MESSAGES)["system"]
     call = f"""{{"name": "tide", "arguments": '{{"port": "{port}"}}'}}"""
     turns = [
         ("USER", "High tide?"),
@@ -174,7 +173,7 @@ def test_glaive_s_text_and_its_copies_in_sharegpt(imported, port):
     ]
     copy = [says(role.lower().replace(" ", "-"), text) for role, text in turns]
     made = calls(TIDE | {"arguments": {"port": "L'Orient"}}, text="Wait.")
-    rows = imported(plain([says("system", "You are a pilot."), ASK, made, result(1, TIDE, "06:10"), TOLD]))[1]
+    rows = imported(plain([MESSAGES[0], ASK, made, result(1, TIDE, "06:10"), TOLD]))[1]
     assert imported({"system": system, "chat": "".join(f"{role}: {text}\n\n\n" for role, text in turns)})[1] == rows
     assert imported({"conversations": [says("system", system), *copy]})[1] == rows
     assert imported({"system": system, "messages": [*copy[:2], says("function-call", call), *copy[3:]]})[1] == rows
