@@ -12,7 +12,6 @@ from engine.core.errors import InputError
 from engine.core.options import Place, RaySettings
 from engine.evaluation.bfcl import BfclResults, BfclSettings, run_bfcl
 from engine.evaluation.job import report
-from engine.evaluation.judges import plan_judge
 from engine.evaluation.results import Results
 from engine.evaluation.settings import EvaluationSettings
 from engine.execution import Executor
@@ -26,7 +25,7 @@ from engine.reinforcement.settings import RlSettings
 from engine.training.reports import LogPoint, Trained
 from engine.training.settings import TrainSettings
 from engine.tuning.sweep import load_sweep
-from engine.tuning.trials import TUNE_REPORT, SweepFolder, Tuned, read_splits
+from engine.tuning.trials import SweepFolder, Tuned, plan_sweep
 
 
 def executor_for(settings: RaySettings) -> Executor:
@@ -116,22 +115,13 @@ def tune(
     ray_address: str | None = None,
 ) -> Tuned:
     """Run the sweep in a YAML file, and write the winner's settings and the reports to `output_dir`."""
-    loaded, folder = load_sweep(sweep), SweepFolder(os.fspath(output_dir))
-    if folder.implies_finish() and not overwrite:
-        loaded = loaded.model_copy(update={"infer": {"protocol": "finish"} | loaded.infer})
-    judging = loaded.judge_settings(folder.place(TUNE_REPORT))
-    judge = plan_judge(judging)
-    job, order, held_back = read_splits(loaded, judged=judge is not None)
-    identity = loaded.identity(held_back)
-    identity |= {"defaults": job.identity, "queries": len(order), "judge": judge and judge.identity}
-    identity["rounds"] = loaded.evaluate.get("evaluate_times", 1)
-    if judge and judge.endpoint and "endpoint" not in judging.unchanged:
-        identity["judge_endpoint"] = judge.endpoint
-    with folder.claimed():
-        folder.open(identity, overwrite=overwrite, forget_calls=forget_calls, unchanged=job.plan.settings.unchanged)
+    plan = plan_sweep(load_sweep(sweep), SweepFolder(os.fspath(output_dir)), overwrite=overwrite)
+    with plan.store.claimed():
+        unchanged = plan.job.plan.settings.unchanged
+        plan.store.open(plan.identity, overwrite=overwrite, forget_calls=forget_calls, unchanged=unchanged)
         from engine.cluster.tuning import sweep_on_ray
 
-        return sweep_on_ray(loaded, folder, job, order, held_back, judge, ray_address or job.plan.settings.ray_address)
+        return sweep_on_ray(plan, ray_address)
 
 
 def serve_app(arguments: dict[str, Any]) -> Any:

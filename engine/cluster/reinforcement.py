@@ -31,6 +31,20 @@ def share_gpus(settings: RlSettings, gpus: int | None) -> tuple[int, int, bool]:
     return replicas, workers, gpus == 1
 
 
+def _most_gpus(device: str) -> int | None:
+    """None is a cluster that can grow."""
+    if device == "cpu":
+        return 0
+    return None if (nodes := most_nodes()) is None else int(sum(node.get("GPU", 0) for node in nodes))
+
+
+def gpus_taken(settings: RlSettings) -> int:
+    """How many of the cluster's GPUs one training takes, where their number is known."""
+    gpus = _most_gpus(settings.device) or 0
+    replicas, workers, _ = share_gpus(settings, gpus)
+    return min(replicas * settings.tensor_parallel + workers, gpus)
+
+
 @contextmanager
 def rl_group(plan: RlPlan) -> Iterator["RlGroup"]:
     failures = ray_failures("the training", secrets=plan.secrets(), advice="; the same command resumes")
@@ -43,8 +57,7 @@ class RlGroup(RlTrainer):
 
     def __init__(self, plan: RlPlan) -> None:
         self._plan, settings = plan, plan.settings
-        device, nodes = awaited_device(settings.device), most_nodes()
-        gpus = 0 if device == "cpu" else None if nodes is None else int(sum(node.get("GPU", 0) for node in nodes))
+        gpus = _most_gpus(device := awaited_device(settings.device))
         replicas, self.workers, shared = share_gpus(settings, gpus)
         self._work = plan.work(gpu_share=SHARED_GPU if shared else 1, replicas=replicas)
         share = 1 - SHARED_GPU if shared else 1

@@ -19,12 +19,10 @@ from ray.tune.search import Searcher
 
 from engine.cluster.deployments import serve_started
 from engine.cluster.executor import RayExecutor
-from engine.cluster.session import model_replicas, most_nodes, ray_failures, ray_session, require
+from engine.cluster.session import model_replicas, ray_failures, ray_session, require
 from engine.core.errors import InputError, ToolgroveError, one_line, redact
 from engine.core.options import environment
 from engine.core.terminal import note
-from engine.evaluation.judges import JudgePlan
-from engine.inference.job import Job
 from engine.inference.run_folder import RunFolder
 from engine.reinforcement.settings import RlSettings
 from engine.tuning.space import Proposals
@@ -33,6 +31,7 @@ from engine.tuning.trials import (
     DEFAULTS,
     TUNE_REPORT,
     SweepFolder,
+    SweepPlan,
     Trial,
     TrialRunner,
     Tuned,
@@ -51,24 +50,17 @@ _TUNE_OPTIONS = {
 }
 
 
-def sweep_on_ray(
-    sweep: Sweep,
-    store: SweepFolder,
-    job: Job,
-    order: list[str],
-    held_back: set[str],
-    judge: JudgePlan | None,
-    address: str | None,
-) -> Tuned:
+def sweep_on_ray(plan: SweepPlan, address: str | None) -> Tuned:
+    sweep, store, job, order, judge = plan.sweep, plan.store, plan.job, plan.order, plan.judge
     secrets = [*job.plan.secrets(), *(judge.model.secrets() if judge and judge.model else ())]
     shared = any(task.service is not None for task in job.tasks)
     if shared and (sweep.parallel or 1) > 1:
         raise InputError("the suite's cases share a service, so trials cannot run side by side; leave out `parallel`")
     parallel = sweep.parallel or (2 if sweep.shares_model and not shared else 1)
     with (
-        ray_session(address),
+        ray_session(address or job.plan.settings.ray_address),
         ray_failures("the sweep", secrets=secrets, advice="; run the command again to resume"),
-        _trial_runner(sweep, store, job, order, held_back, judge, parallel) as runner,
+        _trial_runner(plan, parallel) as runner,
     ):
         defaults = replace(DEFAULTS, status="finished", measures=(runner.measure(DEFAULTS, len(order)),))
         _announce(store, store.keep(defaults))
@@ -101,24 +93,17 @@ def sweep_on_ray(
 
 
 @contextmanager
-def _trial_runner(
-    sweep: Sweep,
-    store: SweepFolder,
-    job: Job,
-    order: list[str],
-    held_back: set[str],
-    judge: JudgePlan | None,
-    parallel: int,
-) -> Iterator[TrialRunner]:
-    work, judging = (
-        job.work(RunFolder(store.place())),
-        judge and judge.work(sweep.judge_settings(store.place(TUNE_REPORT))),
-    )
+def _trial_runner(plan: SweepPlan, parallel: int) -> Iterator[TrialRunner]:
+    sweep, store, job, order = plan.sweep, plan.store, plan.job, plan.order
+    work = job.work(RunFolder(store.place()))
+    judging = plan.judge and plan.judge.work(sweep.judge_settings(store.place(TUNE_REPORT)))
     copies = [model_replicas(each.model, each.settings.num_replicas) for each in (work, judging) if each]
     require("serving the model beside the judge", sum(gpus * count for gpus, count in copies), {"GPU": 1})
     if sweep.trainer and isinstance(settings := sweep.train_settings({}), RlSettings):
+        from engine.cluster.reinforcement import gpus_taken
+
         # Replicas that wait for their workers keep their GPUs, so trials that do not all fit could block each other.
-        need = parallel * _rl_gpus(settings) + sum(gpus * count for gpus, count in copies[1:])
+        need = parallel * gpus_taken(settings) + sum(gpus * count for gpus, count in copies[1:])
         require(f"rl in {parallel} trial(s) at once, with any judge,", need, {"GPU": 1})
     work = replace(
         work, model=work.model if sweep.shares_model else None, corpus=job.corpus if sweep.shares_retriever else None
@@ -128,18 +113,10 @@ def _trial_runner(
         RayExecutor().deployed(judging) if judging else nullcontext(RayExecutor()) as judge_executor,
         RayExecutor().deployed(work, len(order), parallel) as executor,
     ):
-        train = partial(_train, held_back)
+        train = partial(_train, plan.held_back)
         yield TrialRunner(
             sweep=sweep, store=store, order=order, executor=executor, judge_executor=judge_executor, train=train
         )
-
-
-def _rl_gpus(settings: RlSettings) -> int:
-    from engine.cluster.reinforcement import share_gpus
-
-    gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in most_nodes() or ()))
-    replicas, workers, _ = share_gpus(settings, gpus)
-    return min(replicas * settings.tensor_parallel + workers, gpus)
 
 
 def _train(held_back: set[str], settings: Training) -> None:

@@ -16,6 +16,7 @@ from engine.core.tables import write_sheet
 from engine.core.task import Task
 from engine.core.version import __version__
 from engine.evaluation.job import Evaluation, report
+from engine.evaluation.judges import JudgePlan, plan_judge
 from engine.evaluation.results import Results
 from engine.evaluation.run_set import read_runs
 from engine.execution import Executor
@@ -123,6 +124,35 @@ class SweepFolder(JobFolder):
 
 
 DEFAULTS = Trial(number=0, point={})
+
+
+@dataclass(frozen=True, slots=True)
+class SweepPlan:
+    """A sweep that has been checked and has not begun. `job`, `order` and `held_back` are those of `read_splits`."""
+
+    sweep: Sweep
+    store: SweepFolder
+    job: Job
+    order: list[str]
+    held_back: set[str]
+    judge: JudgePlan | None
+    #: What a rerun must match.
+    identity: dict[str, Any]
+
+
+def plan_sweep(sweep: Sweep, store: SweepFolder, *, overwrite: bool) -> SweepPlan:
+    """Read and check everything, and write nothing. Raises `InputError`."""
+    if store.implies_finish() and not overwrite:
+        sweep = sweep.model_copy(update={"infer": {"protocol": "finish"} | sweep.infer})
+    judging = sweep.judge_settings(store.place(TUNE_REPORT))
+    judge = plan_judge(judging)
+    job, order, held_back = read_splits(sweep, judged=judge is not None)
+    identity = sweep.identity(held_back)
+    identity |= {"defaults": job.identity, "queries": len(order), "judge": judge and judge.identity}
+    identity["rounds"] = sweep.evaluate.get("evaluate_times", 1)
+    if judge and judge.endpoint and "endpoint" not in judging.unchanged:
+        identity["judge_endpoint"] = judge.endpoint
+    return SweepPlan(sweep, store, job, order, held_back, judge, identity)
 
 
 def read_splits(sweep: Sweep, *, judged: bool) -> tuple[Job, list[str], set[str]]:

@@ -6,7 +6,7 @@ import pytest
 
 from engine import InputError
 from engine.cluster import session as resources
-from engine.cluster.tuning import _rl_gpus
+from engine.cluster.reinforcement import gpus_taken
 from engine.reinforcement.plan import make_plan
 from engine.reinforcement.settings import RlSettings
 from engine.tuning.space import Proposals, Range
@@ -111,7 +111,7 @@ def test_an_rl_sweep_that_has_begun_keeps_its_splits_and_its_steps(write_rl_swee
 )
 def test_the_gpus_of_an_rl_trial_are_counted(monkeypatch, gpus, settings, taken):
     monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"GPU": gpus}, "Labels": {}}])
-    assert _rl_gpus(RlSettings.load(settings)) == taken
+    assert gpus_taken(RlSettings.load(settings)) == taken
 
 
 def test_values_are_read_as_their_setting_reads_them(tmp_path):
