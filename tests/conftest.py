@@ -50,9 +50,11 @@ def serve():
 
 
 @pytest.fixture
-def cli(capsys):
-    """Run the command in this process. Returns (exit code, stdout, stderr)."""
+def cli(capsys, monkeypatch):
+    """Run the command in this process. Returns (exit code, stdout, stderr), with no lines that go by the clock."""
     from engine.cli.main import main
+
+    monkeypatch.setattr("engine.core.terminal._SECONDS_BETWEEN_LINES", 24 * 3600)
 
     def run(*arguments):
         code = main([str(argument) for argument in arguments])

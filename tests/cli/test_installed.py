@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import site
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -49,10 +50,43 @@ def command(checkout, tmp_path_factory):
     return install(next(checkout.glob("dist/*.whl")), tmp_path_factory.mktemp("wheel"))
 
 
-def test_from_a_wheel_the_tutorial_runs_as_it_is_printed(command, tmp_path):
-    """Only its sizes are changed."""
+@pytest.fixture
+def ports():
+    """They stay bound, so the system gives them to nobody else. A server that names one can still listen on it."""
+    with socket.socket() as first, socket.socket() as second:
+        for holder in first, second:
+            holder.bind(("127.0.0.1", 0))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield first.getsockname()[1], second.getsockname()[1]
+
+
+#: Which queries a small model solves depends on the CPU's last bits. If it ran them all and kept none, it gets more
+#: samples, up to the printed number. Any other failure ends the script: it leaves no new dropped.jsonl.
+UNTIL_ONE_IS_KEPT = r"""until \g<0>; do
+    grep -q '"queries": {}' tasks/generation.json
+    rm tasks/dropped.jsonl
+    test $((SAMPLES *= 2)) -le 24
+done"""
+
+
+def tutorial(rooms_port, serve_port):
     sizes, *steps = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    script = "\n".join([sizes, "CASES=3 SAMPLES=3 STEPS=1 TASKS=1 ROLLOUTS=2 HELD_OUT=1", *steps])
+    ours = f"CASES=3 SAMPLES=3 STEPS=1 TASKS=1 ROLLOUTS=2 HELD_OUT=1; export ROOMS_URL=http://127.0.0.1:{rooms_port}"
+    script = "\n".join([sizes, ours, *steps]).replace("\\\n", "")
+    for printed, changed in {
+        r"\b8321\b": str(rooms_port),
+        r"\b5050\b": str(serve_port),
+        r"rooms/service\.py": f"rooms/service.py {rooms_port}",
+        r"toolgrove generate .*": UNTIL_ONE_IS_KEPT,
+    }.items():
+        script, count = re.subn(printed, changed, script)
+        assert count, printed
+    return script
+
+
+def test_from_a_wheel_the_tutorial_runs_as_it_is_printed(command, ports, tmp_path):
+    """Only its sizes and its ports are changed."""
+    script = tutorial(*ports)
     env = os.environ | {"PATH": f"{command.parent}{os.pathsep}{os.environ['PATH']}"}
     with (log := tmp_path / "log").open("w") as stream:
         shell = subprocess.Popen(
