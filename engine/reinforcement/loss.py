@@ -26,8 +26,11 @@ if TYPE_CHECKING:
 
 #: What a worker without a pass runs, since ZeRO needs every worker in every one.
 _FILLER = Row(np.zeros(2, np.int32), 1, np.full(1, np.nan, np.float32), 0.0)
-#: A log-ratio is held within this, so that one stray token cannot swamp a step.
+#: A log-ratio is held within this, so that its exponential stays finite.
 _MAX_LOG_RATIO = 5.0
+#: PPO puts no upper bound on the ratio of a token that is pushed down. One that a replica's rounding made rare
+#: would then outweigh a hundred others.
+_DUAL_CLIP = 2.0
 
 
 def deal(rows: Sequence[Row], limit: int, workers: int, *, merges: bool = True) -> tuple[list[list[Row]], int]:
@@ -73,8 +76,9 @@ def token_losses(
     if settings.algorithm == "expert":
         return -now, torch.zeros_like(now)
     ratio = (now - then).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-    free, clipped = ratio * advantages, ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages
-    return -torch.where(clipped < free, clipped, free), clipped < free
+    raised, lowered = ratio.clamp(max=1 + settings.clip_high), ratio.clamp(1 - settings.clip_low, _DUAL_CLIP)
+    held = torch.where(advantages > 0, raised, lowered)
+    return -held * advantages, held != ratio
 
 
 class Update:
