@@ -1,6 +1,6 @@
 """From a tree's rewards to what each of its steps is worth, and to the rows that train on them."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -32,57 +32,34 @@ class Row:
         return ~np.isnan(self.logprobs)
 
 
-def values(root: Node, rewards: Mapping[Node, float], *, pooled: bool) -> dict[Node, float]:
-    """A leaf's is its reward, and any other node's the mean of the replies that follow, however many paths each has."""
+def values(root: Node, rewards: Mapping[Node, float]) -> dict[Node, float]:
+    """A leaf's is its reward, and any other node's the mean of its children's, however many paths each child has."""
     found = dict(rewards)
-    for nodes, replies in reversed(_states(root, pooled)):
-        if replies:
-            found |= dict.fromkeys(nodes, fmean(found[reply] for reply in replies))
+    for node in reversed(list(root.walk())):
+        if node.children:
+            found[node] = fmean(found[child] for child in node.children)
     return found
 
 
-def advantages(root: Node, rewards: Mapping[Node, float], *, pooled: bool) -> dict[Node, float]:
+def advantages(root: Node, rewards: Mapping[Node, float]) -> dict[Node, float]:
     """A step is measured against its siblings, and against the whole tree. Its advantage is the mean of the two.
 
-    Siblings that are all worth the same have none, since the choice among them changed nothing. An only child has its
-    parent's. With forks at the root alone and no pooling, this is therefore GRPO's advantage. The unit is the standard
-    deviation of the rewards.
+    An only child takes over its parent's siblings. With forks at the root alone, this is therefore GRPO's advantage.
+    The unit is the standard deviation of the rewards, and a tree with equal rewards has no advantages.
     """
     if len(rewards) < 2 or (spread := stdev(rewards.values())) < _NOTHING:
         return {}
-    value, gains = values(root, rewards, pooled=pooled), dict.fromkeys(root.walk(), 0.0)
-    for (node, *_), replies in _states(root, pooled):
-        if len(replies) == 1:
-            gains[replies[0]] = gains[node]
-        elif any(abs(value[reply] - value[node]) > _NOTHING for reply in replies):
-            gains |= {reply: (value[reply] - (value[node] + value[root]) / 2) / spread for reply in replies}
+    value = values(root, rewards)
+    siblings = {root: value[root]}
+    for node in root.walk():
+        siblings |= dict.fromkeys(node.children, value[node] if len(node.children) > 1 else siblings[node])
+    gains = {node: (value[node] - (siblings[node] + value[root]) / 2) / spread for node in root.walk()}
     return {node: gain for node, gain in gains.items() if abs(gain) > _NOTHING}
 
 
-def _states(root: Node, pooled: bool) -> list[tuple[list[Node], list[Node]]]:
-    """The nodes of each state, with the replies that were sampled there. Earlier states come first.
-
-    Paths often begin alike by chance. If they are `pooled`, they are in one state until they part, as if forked there.
-    """
-    states = [([root], root.children)]
-    for _, replies in states:
-        alike: dict[Hashable, list[Node]] = {}
-        for reply in replies:
-            alike.setdefault(_seen(reply) if pooled else reply, []).append(reply)
-        states += [(nodes, [child for node in nodes for child in node.children]) for nodes in alike.values()]
-    return states
-
-
-def _seen(step: Node) -> Hashable:
-    """What a step adds to the history, but for its calls' ids, and whether the path ends there."""
-    calls = [(call.name, call.arguments) for message in step.messages for call in message.calls]
-    return *((message.content, message.reasoning) for message in step.messages), *calls, not step.children
-
-
-def policy_rows(root: Node, rewards: Mapping[Node, float], *, pooled: bool) -> list[Row]:
+def policy_rows(root: Node, rewards: Mapping[Node, float]) -> list[Row]:
     """A reply that was repaired took two draws, and both led to its reward."""
-    gains = advantages(root, rewards, pooled=pooled)
-    return [row for node, gain in gains.items() for row in _rows(node, gain, drafts=True)]
+    return [row for node, gain in advantages(root, rewards).items() for row in _rows(node, gain, drafts=True)]
 
 
 def expert_rows(root: Node, rewards: Mapping[Node, float]) -> list[Row]:

@@ -9,7 +9,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 
 from engine.core.errors import Outage, ToolgroveError, one_line, redact
 from engine.core.literals import encodable
@@ -101,12 +100,8 @@ class _Places(Observer):
 
 @dataclass(eq=False, slots=True)
 class Tree:
-    """`ends` has the trajectory of each path by its leaf, and `forks` the places below the root to branch off.
+    """`ends` has the trajectory of each path by its leaf, and `forks` the places below the root to branch off."""
 
-    Paths that begin alike are `pooled` when they are valued, except in flat GRPO.
-    """
-
-    pooled: bool
     root: Node | None = None
     ends: dict[Node, Trajectory] = field(default_factory=dict)
     rewards: dict[Node, float] = field(default_factory=dict)
@@ -139,7 +134,7 @@ class Tree:
         """With each node's value as its score, and the best path as the chosen one. The token ids are left out."""
         assert self.root
         nodes, best = list(self.root.walk()), max(self.rewards, key=self.rewards.__getitem__)
-        for node, value in values(self.root, self.rewards, pooled=self.pooled).items():
+        for node, value in values(self.root, self.rewards).items():
             node.score, node.tokens = value, None
         spent = [node.usage for node in nodes if node.usage]
         counts = Counts(
@@ -197,18 +192,17 @@ class Grower:
         return Group(value=await self._reward(await episode.run()), paths=1)
 
     async def _grow(self, order: Order) -> Group:
-        tree, chains = Tree(pooled=self._forks > 0), self._rollouts - self._forks * self._forkable
+        tree, chains = Tree(), self._rollouts - self._forks * self._forkable
         await self._add_paths(tree, order, [None] * chains, 0)
         await self._add_paths(tree, order, tree.where_to_fork(self._rollouts - chains), chains)
         if not (tree.root and tree.rewards):
             return Group(errors=tree.errors)
         steps = list(tree.root.walk())
         logprobs = [each for node in steps for tokens in draws(node) for each in tokens.logprobs if each is not None]
-        rows = expert_rows if order.expert else partial(policy_rows, pooled=tree.pooled)
         return Group(
-            value=values(tree.root, tree.rewards, pooled=tree.pooled)[tree.root],
+            value=values(tree.root, tree.rewards)[tree.root],
             paths=len(tree.rewards),
-            rows=rows(tree.root, tree.rewards),
+            rows=(expert_rows if order.expert else policy_rows)(tree.root, tree.rewards),
             errors=tree.errors,
             generated=sum(len(tokens.reply) for node in steps for tokens in draws(node)),
             chosen=len(logprobs),

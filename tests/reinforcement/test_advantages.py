@@ -1,4 +1,3 @@
-from functools import partial
 from statistics import fmean, stdev
 
 import numpy as np
@@ -7,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.core.model import Call, Message, Tokens, assistant
+from engine.core.model import Tokens, assistant
 from engine.core.trajectory import Node
 from engine.reinforcement.advantages import Row, advantages, expert_rows, policy_rows, values
 from engine.reinforcement.loss import deal, token_losses
@@ -16,14 +15,13 @@ from engine.training.scoring import Example, merge
 
 
 def tree(**leaves):
-    """A name spells the path to a leaf, one letter for each step, and a step's reply is its letter in lower case."""
+    """A name spells the path to a leaf, one letter for each step, and a step's reply is its letter."""
     nodes = {"": Node()}
     for name in leaves:
         for end in range(1, len(name) + 1):
             if name[:end] not in nodes:
                 tokens = Tokens((0,), (ord(name[end - 1]),), (-1.0,), shared=2 * (end - 1))
-                reply = assistant(None, Call("type", name[end - 1].lower(), id=name[:end]))
-                nodes[name[:end]] = nodes[name[: end - 1]].adopt(Node(reply=reply, messages=(reply,), tokens=tokens))
+                nodes[name[:end]] = nodes[name[: end - 1]].adopt(Node(reply=assistant(""), tokens=tokens))
     return nodes, {nodes[name]: reward for name, reward in leaves.items()}
 
 
@@ -33,8 +31,7 @@ def test_a_worked_case():
     So a is worth 2/3 and b 0, and the root 1/3, though half of the paths pass. The rewards' deviation is √(1/3).
     """
     nodes, rewards = tree(ax=1, ayp=1, az=0, bq=0)
-    value = values(nodes[""], rewards, pooled=True)
-    assert [value[nodes[name]] for name in ("", "a", "b")] == pytest.approx([1 / 3, 2 / 3, 0])
+    assert [values(nodes[""], rewards)[nodes[name]] for name in ("", "a", "b")] == pytest.approx([1 / 3, 2 / 3, 0])
     # Against its siblings, and against the root.
     expected = {
         "a": (1 / 3, 1 / 3),
@@ -45,39 +42,22 @@ def test_a_worked_case():
         "b": (-1 / 3, -1 / 3),
         "bq": (-1 / 3, -1 / 3),
     }
-    found = advantages(nodes[""], rewards, pooled=True)
+    found = advantages(nodes[""], rewards)
     assert found == pytest.approx({nodes[name]: fmean(both) * 3**0.5 for name, both in expected.items()})
-
-
-def test_paths_that_begin_alike_are_siblings_where_they_part():
-    """Two whole attempts made the same first call, and one went on to pass. The call is worth 1/2, and the root 1/3."""
-    nodes, rewards = tree(ax=1, Ay=0, b=0)
-    expected = {"a": 1 / 6, "A": 1 / 6, "b": -1 / 3, "ax": fmean((1 / 2, 2 / 3)), "Ay": fmean((-1 / 2, -1 / 3))}
-    found = advantages(nodes[""], rewards, pooled=True)
-    assert found == pytest.approx({nodes[name]: gain * 3**0.5 for name, gain in expected.items()})
-    nodes["A"].messages += (Message("tool", "another result"),)
-    assert advantages(nodes[""], rewards, pooled=True) == advantages(nodes[""], rewards, pooled=False) != found
-
-
-@pytest.mark.parametrize("leaves", [{"axp": 1, "ay": 1}, {"axp": 1, "Ay": 1}])
-def test_a_choice_that_changed_nothing_is_not_trained(leaves):
-    """Such as the words that follow a right call. Training on them would only wear down the model's prose."""
-    nodes, rewards = tree(**leaves, b=0)
-    assert set(advantages(nodes[""], rewards, pooled=True)) == set(nodes[""].children)
 
 
 @given(st.lists(st.integers(0, 4), min_size=2, max_size=8).filter(lambda rewards: len(set(rewards)) > 1))
 def test_with_forks_at_the_root_alone_every_step_has_the_advantage_of_grpo(given):
     nodes, rewards = tree(
-        **{letter + "xy"[: reward % 3]: reward for letter, reward in zip("aAbBcCdD", given, strict=False)}
+        **{letter + "xy"[: reward % 3]: reward for letter, reward in zip("abcdefgh", given, strict=False)}
     )
-    found = advantages(nodes[""], rewards, pooled=False)
+    found = advantages(nodes[""], rewards)
     for leaf, reward in rewards.items():
         for step in leaf.path()[1:]:
             assert found.get(step, 0) == pytest.approx((reward - fmean(given)) / stdev(given))
 
 
-@pytest.mark.parametrize("rows", [partial(policy_rows, pooled=True), expert_rows])
+@pytest.mark.parametrize("rows", [policy_rows, expert_rows])
 @pytest.mark.parametrize("leaves", [{"ax": 1, "ay": 1, "b": 1}, {"a": 0.1, "b": 0.1, "c": 0.1}, {"a": 1}])
 def test_equal_rewards_cost_no_training(rows, leaves):
     nodes, rewards = tree(**leaves)

@@ -46,12 +46,7 @@ def test_the_trainer_has_the_log_probabilities_of_the_rollouts_after_every_updat
 
 def test_the_merged_gradient_is_that_of_each_path_on_its_own(rl, tmp_path, monkeypatch):
     trees, rows_of = [], rollouts.policy_rows
-
-    def kept(*tree, pooled):
-        trees.append(copy.deepcopy(tree))
-        return rows_of(*tree, pooled=pooled)
-
-    monkeypatch.setattr(rollouts, "policy_rows", kept)
+    monkeypatch.setattr(rollouts, "policy_rows", lambda *tree: trees.append(copy.deepcopy(tree)) or rows_of(*tree))
     plain_sgd = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "zero_allow_untested_optimizer": True}
     (tmp_path / "sgd.json").write_text(json.dumps(plain_sgd))
     settings = {"deepspeed": tmp_path / "sgd.json", "learning_rate": 1, "max_grad_norm": 0, "pass_tokens": 400}
@@ -61,7 +56,7 @@ def test_the_merged_gradient_is_that_of_each_path_on_its_own(rl, tmp_path, monke
     model, grammars = plain_model(tmp_path / "model"), Grammars(tokenizer().hf, 49152, [2])
     total, tokens, held, forced = 0, 0, 0, 0
     for root, rewards in trees:
-        gains = advantages(root, rewards, pooled=True)
+        gains = advantages(root, rewards)
         for step in (step for leaf in rewards for step in leaf.path() if step in gains):
             share = 1 / sum(not node.children for node in step.walk())
             for drawn in draws(step):

@@ -140,15 +140,6 @@ def test_flat_groups_fork_only_at_the_root_and_each_step_draws_anew(planned):
     assert not {request.seed for request in first.requests} & {request.seed for request in second.requests}
 
 
-@pytest.mark.parametrize(("forks", "trained_steps"), [(1, 1), (0, 3)])
-def test_attempts_that_begin_alike_train_only_where_they_part_unless_the_group_is_flat(
-    planned, monkeypatch, forks, trained_steps
-):
-    monkeypatch.setattr(random, "getrandbits", lambda bits: 7)
-    group, _ = grow(planned(task=suite(), rollouts=8, forks=forks))
-    assert 0 < group.value < 1 and len(group.rows) == 8 * trained_steps
-
-
 def test_a_fork_in_a_conversation_gets_the_turns_that_are_left(planned):
     talk = Case(state=4, turns=["Again.", UserTurn("Once more.")])
     _, tree = grow(planned(task=suite(talk), rollouts=8, forks=7))
