@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from engine.core.concurrency import Pacer, run_to_end
 from engine.core.errors import LONG_SECRET, InputError, without_keys
@@ -148,19 +149,24 @@ def source_checker(plan: Plan) -> Callable[[Binding], None]:
 
 
 def build_sources(plan: Plan) -> dict[str, Source]:
-    """Those that are really called: none in a replay, and only Python tools in a simulation."""
+    return {name: build() for name, build in _live_sources(plan).items()}
+
+
+def _live_sources(plan: Plan) -> dict[str, Callable[[], Source]]:
+    """How to build those that are really called: none in a replay, and only Python tools in a simulation."""
     settings = plan.settings
-    sources: dict[str, Source] = (
-        {} if settings.replay else {python.SOURCE: python.PythonTools(plan.tools, plan.overrides)}
+    sources: dict[str, Callable[[], Source]] = (
+        {} if settings.replay else {python.SOURCE: partial(python.PythonTools, plan.tools, plan.overrides)}
     )
     if plan.offline:
         return sources
-    sources |= {name: listing.build(max_bytes=settings.max_reply_bytes) for name, listing in plan.listings.items()}
+    sources |= {name: partial(each.build, max_bytes=settings.max_reply_bytes) for name, each in plan.listings.items()}
     if plan.direct:
-        sources[schemas.SOURCE] = build_direct_apis(plan)
+        sources[schemas.SOURCE] = partial(build_direct_apis, plan)
     elif settings.service_url:
         key = settings.toolbench_key.get_secret_value() if settings.toolbench_key else ""
-        sources[schemas.SOURCE] = ToolService(
+        sources[schemas.SOURCE] = partial(
+            ToolService,
             settings.service_url,
             key,
             strip=settings.observ_compress_method,
@@ -178,9 +184,7 @@ def undone_by_suite(plan: Plan, bindings: Iterable[Binding]) -> set[str]:
 
 def unresettable(plan: Plan, bindings: Sequence[Binding]) -> set[str]:
     """The names of the tools whose calls really happen, and are undone by nothing."""
-    live = set() if plan.settings.replay else {python.SOURCE, CASE_SOURCE}
-    if not plan.offline:
-        live |= {*plan.listings, *([schemas.SOURCE] if plan.direct or plan.settings.service_url else [])}
+    live = set() if plan.settings.replay else {*_live_sources(plan), CASE_SOURCE}
     names = {each.spec.name for each in bindings if each.spec.effect == Effect.IRREVERSIBLE and each.source in live}
     return names - undone_by_suite(plan, bindings)
 
